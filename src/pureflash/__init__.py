@@ -1,0 +1,34 @@
+"""FlashAttention in pure Python."""
+
+from .dispatch import backend
+from .errors import BackendError, FallbackWarning, InputError
+from .fa2 import (
+    flash_attn_func,
+    flash_attn_kvpacked_func,
+    flash_attn_qkvpacked_func,
+    flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
+)
+from .merge import merge_states
+from .raw import bwd, fwd, varlen_bwd, varlen_fwd
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "FallbackWarning",
+    "InputError",
+    "backend",
+    "bwd",
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "fwd",
+    "merge_states",
+    "varlen_bwd",
+    "varlen_fwd",
+]

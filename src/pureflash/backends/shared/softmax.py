@@ -1,0 +1,69 @@
+"""The online softmax.
+
+A row keeps `top`, its largest score so far, and `total`, the sum of exp(scale * (score - top)). `scale` is positive.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+HUGE = tl.constexpr(2.0**26)
+EXPONENT_BITS = tl.constexpr(0x7F800000)
+
+
+@triton.jit
+def _exponent(top, scale):
+    """(factor, offset), such that a score's weight is exp2(fma(score, factor, -offset)).
+
+    The fused product is exact but the offset is rounded, so the top weight is off by the offset's rounding error. That
+    cancels in the softmax until it overflows. From HUGE on, where neighbouring scores are already e**2 apart, the
+    factor is cut to a power of two, which makes the offset exact.
+    """
+    factor = scale * LOG2_E
+    exact = (factor.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
+    factor = tl.where(tl.abs(top) < HUGE / factor, factor, exact)
+    return factor, top * factor
+
+
+@triton.jit
+def _finite(top):
+    return tl.where(top == -float("inf"), 0.0, top)
+
+
+@triton.jit
+def advance(scores, top, scale):
+    """Takes in a block: its weights, the new top, and the factor by which all earlier sums shrink."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    base = _finite(new_top)
+    factor, offset = _exponent(base, scale)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+    return weights, new_top, tl.exp2((top - base) * (scale * LOG2_E))
+
+
+@triton.jit
+def conclude(top, total, scale):
+    """(the factor that normalises a row's weighted sum, its log-sum-exp); (0, -inf) for a row with no key."""
+    base = _finite(top)
+    factor, offset = _exponent(base, scale)
+    rounding = tl.fma(base, factor, -offset)
+    return tl.where(total == 0, 0.0, 1.0 / total), base * scale + (tl.log2(total) - rounding) * LN_2
+
+
+@triton.jit
+def with_sink(norm, lse, sink):
+    """`conclude`'s results, with one more logit in the denominator."""
+    base = _finite(tl.maximum(lse, sink))
+    share = tl.exp(lse - base)
+    total = share + tl.exp(sink - base)
+    return tl.where(total == 0, 0.0, norm * share / total), base + tl.log(total)
+
+
+@triton.jit
+def recomputed(scores, lse):
+    """The probabilities, for the backward pass, from scaled scores and an LSE that is +inf for a row with no key.
+
+    The top score must round as it did within the LSE, so the kernel is compiled without fusing the scale's product into
+    this difference. The minimum keeps a difference in the last bit of a huge score from overflowing.
+    """
+    return tl.exp2(tl.minimum(scores - lse, 0.0) * LOG2_E)

@@ -1,0 +1,134 @@
+"""Runs each piece of a call on a fused kernel or blockwise, and puts the results together."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...conventions import PADDING
+from ...errors import InputError
+from ...merge import by_row, merge_states
+from ...problem import Gradients, Problem, Upstream
+from . import blockwise, fused
+from .pieces import Piece, pieces
+
+
+def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
+    return None
+
+
+def is_one_fused_call(problem: Problem, upstream: Upstream | None) -> bool:
+    if problem.cu_seqlens_q is not None or problem.sinks is not None or not fused.may_serve(problem, upstream):
+        return False
+    return all(not fused.needs_bias(piece) and fused.prepare(piece, upstream is not None) for piece in pieces(problem))
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    with _plain_arithmetic(problem):
+        out, lse = (
+            _Sum(problem.q, problem.out_shape),
+            problem.q.new_full(problem.lse_shape, -math.inf, dtype=problem.lse_dtype),
+        )
+        for piece, call in _work(problem, None):
+            piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
+            out.put(piece, piece_out)
+            piece.of_queries(by_row(lse)).copy_(piece_lse)
+        if problem.sinks is None:
+            return out.result(), lse
+        merged, lse = merge_states((out.result(), lse), s_aux=problem.sinks)
+        return merged.contiguous(), lse.contiguous()
+
+
+def backward(problem: Problem, upstream: Upstream) -> Gradients:
+    with _plain_arithmetic(problem):
+        dq, dk, dv = (_Sum(x, x.shape) for x in problem[:3])
+        lse = by_row(upstream.lse.nan_to_num(math.nan, math.inf, math.inf))
+        delta = torch.zeros(problem.lse_shape, dtype=lse.dtype, device=lse.device)
+        if upstream.dlse is not None:
+            delta -= upstream.dlse
+        dmask = None
+        if upstream.wants_dmask and problem.mask is not None:
+            dmask = delta.new_zeros(problem.mask.shape)
+        for piece, call in _work(problem, upstream):
+            out, piece_lse, dout, piece_delta = map(piece.of_queries, (upstream.out, lse, upstream.dout, by_row(delta)))
+            if call is None or upstream.wants_delta:
+                piece_delta += (out.to(lse.dtype) * dout).sum(-1, keepdim=True)
+            if call is None:
+                piece_dq, piece_dk, piece_dv, dscores = blockwise.backward(piece, piece_lse, dout, piece_delta)
+                if dmask is not None:
+                    piece.of_scores(dmask).add_(dscores.sum_to_size(piece.of_scores(dmask).shape))
+            else:
+                piece_dq, piece_dk, piece_dv = fused.backward(call, out, piece_lse, dout, len(piece.key_heads))
+            dq.put(piece, piece_dq)
+            dk.add(piece, piece_dk)
+            dv.add(piece, piece_dv)
+        if dmask is not None and problem.mask is not None:
+            dmask = dmask.to(problem.mask.dtype)
+        return Gradients(dq.result(), dk.result(), dv.result(), dmask, delta if upstream.wants_delta else None)
+
+
+def probabilities(problem: Problem, rows: int, keys: int) -> Tensor:
+    """FlashAttention-2's S_dmask, (B, H, rows, keys)."""
+    with _plain_arithmetic(problem):
+        result = problem.q.new_zeros((problem.batch, problem.q.shape[-2], rows, keys))
+        for piece in pieces(problem):
+            if piece.run.len_q > rows or piece.run.len_k > keys:
+                raise InputError(
+                    f"sequence {piece.run.first} has {piece.run.len_q} queries and {piece.run.len_k} keys; "
+                    "max_seqlen_q and max_seqlen_k size S_dmask, so they must be at least that"
+                )
+            for part in piece.parts():
+                part.of_scores(result).copy_(blockwise.signed_weights(part, PADDING))
+        return result
+
+
+def _work(problem: Problem, upstream: Upstream | None) -> Iterator[tuple[Piece, fused.Call | None]]:
+    """Each piece, with its fused call if it has one."""
+    may_fuse, differentiate = fused.may_serve(problem, upstream), upstream is not None
+    for piece in pieces(problem):
+        if may_fuse and not fused.needs_bias(piece) and (call := fused.prepare(piece, differentiate)):
+            yield piece, call
+        else:
+            for part in piece.parts():
+                yield part, fused.prepare(part, differentiate) if may_fuse else None
+
+
+@contextlib.contextmanager
+def _plain_arithmetic(problem: Problem) -> Iterator[None]:
+    kind = problem.q.device.type
+    autocasting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    with torch.no_grad(), torch.autocast(kind, enabled=False) if autocasting else contextlib.nullcontext():
+        yield
+
+
+class _Sum:
+    """A result that is zero where no piece writes. A piece that is all of it is taken without a copy."""
+
+    def __init__(self, like: Tensor, shape: tuple[int, ...]) -> None:
+        self.like, self.shape = like, shape
+        self.value: Tensor | None = None
+
+    def put(self, piece: Piece, rows: Tensor) -> None:
+        """For query rows, which only one piece has."""
+        if not self._adopt(rows):
+            piece.of_queries(self._buffer(self.like.dtype)).copy_(rows)
+
+    def add(self, piece: Piece, keys: Tensor) -> None:
+        if not self._adopt(keys):
+            piece.of_keys(self._buffer(piece.problem.lse_dtype)).add_(keys)
+
+    def result(self) -> Tensor:
+        return self._buffer(self.like.dtype).contiguous()
+
+    def _adopt(self, part: Tensor) -> bool:
+        if self.value is not None or part.numel() != math.prod(self.shape):
+            return False
+        # Detached, since autograd forbids changing in place a view that a custom function returned.
+        self.value = part.transpose(1, 2).reshape(self.shape).detach()
+        return True
+
+    def _buffer(self, dtype: torch.dtype) -> Tensor:
+        self.value = self.like.new_zeros(self.shape, dtype=dtype) if self.value is None else self.value.to(dtype)
+        return self.value

@@ -1,0 +1,106 @@
+"""Loads and stores of a block of rows, and the steps that all three portable kernels take alike."""
+
+import triton
+import triton.language as tl
+
+from ..shared import dropout
+from ..shared.operands import VECTOR
+
+_VECTOR = tl.constexpr(VECTOR)
+
+
+@triton.jit
+def _vectors(x):
+    """`x`, in a form from which the compiler sees that it is a multiple of VECTOR."""
+    return x // _VECTOR * _VECTOR
+
+
+@triton.jit
+def _pointers(x, outer, head, first, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
+    base = x.ptr + (outer * _vectors(x.outer) + head * _vectors(x.head) + first * _vectors(x.row))
+    return base + (tl.arange(0, BLOCK)[:, None] * _vectors(x.row) + tl.arange(0, WIDTH)[None, :])
+
+
+@triton.jit
+def _load(pointers, inside, x, C: tl.constexpr):
+    """Zeros stand in for channels past the head size, and for rows that are not `inside` (None if all are)."""
+    channels = tl.arange(0, pointers.shape[1])[None, :] < _vectors(x.dim)
+    if inside is None:
+        block = tl.load(pointers) if C.whole else tl.load(pointers, channels, 0.0)
+    else:
+        block = tl.load(pointers, inside[:, None] if C.whole else inside[:, None] & channels, 0.0)
+    return block
+
+
+@triton.jit
+def load_queries(x, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    pointers = _pointers(x, sequence.index, head, sequence.start_q + first, C.block_m, WIDTH)
+    return _load(pointers, first + tl.arange(0, C.block_m) < sequence.len_q if EDGE else None, x, C)
+
+
+@triton.jit
+def load_keys(x, pages, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
+    keys = first + tl.arange(0, C.block_n)
+    inside = (keys >= 0) & (keys < sequence.len_k)
+    if pages.table_ptr is None:
+        pointers = _pointers(x, sequence.index, head, sequence.start_k + sequence.leftpad_k + first, C.block_n, WIDTH)
+        block = _load(pointers, inside if EDGE else None, x, C)
+    else:
+        slots = sequence.leftpad_k + keys
+        entries = pages.table_ptr + sequence.index * pages.sequence_stride + slots // pages.size * pages.entry_stride
+        page = tl.load(entries, inside, -1)
+        rows = x.ptr + (page * _vectors(x.outer) + slots % pages.size * _vectors(x.row) + head * _vectors(x.head))
+        block = _load(rows[:, None] + tl.arange(0, WIDTH)[None, :], (page >= 0) & (page < pages.pool), x, C)
+    return block
+
+
+@triton.jit
+def store(x, sequence, head, start, first, limit, block):
+    """Writes the rows from `first` up to `limit` of a sequence that begins at row `start`."""
+    pointers = _pointers(x, sequence.index, head, start + first, block.shape[0], block.shape[1])
+    rows = first + tl.arange(0, block.shape[0]) < limit
+    channels = tl.arange(0, block.shape[1]) < _vectors(x.dim)
+    tl.store(pointers, block.to(x.ptr.dtype.element_ty), rows[:, None] & channels[None, :])
+
+
+@triton.jit
+def row_offset(call, sequence, head):
+    """Where a sequence's rows of one head begin in a contiguous tensor shaped like the LSE."""
+    head = head.to(tl.int64)
+    if call.batch.cu_seqlens_q is None:
+        head += sequence.index.to(tl.int64) * call.heads
+    return head * call.batch.rows_q + sequence.start_q
+
+
+@triton.jit
+def place(heads, REVERSE: tl.constexpr):
+    """This program's (head, tile number). The tiles of one head run together, so that they share its keys in L2."""
+    tiles = tl.num_programs(0) // heads
+    tile = tl.program_id(0) % tiles
+    return tl.program_id(0) // tiles, tiles - 1 - tile if REVERSE else tile
+
+
+@triton.jit
+def count_blocks(seen, EDGE: tl.constexpr):
+    """How many blocks of a span need a mask, or without EDGE how many do not."""
+    clear = seen.clear_stop - seen.clear_first
+    return seen.stop - seen.first - clear if EDGE else clear
+
+
+@triton.jit
+def nth_block(seen, n, EDGE: tl.constexpr):
+    if EDGE:
+        block = seen.first + n
+        block = tl.where(block < seen.clear_first, block, block + seen.clear_stop - seen.clear_first)
+    else:
+        block = seen.clear_first + n
+    return block
+
+
+@triton.jit
+def dropped_out(x, call, sequence, head, rows, keys):
+    """`x` with zeros where dropout strikes. The survivors' gain is applied elsewhere."""
+    if call.dropout.rng_state_ptr is not None:
+        number = sequence.index * call.heads + head
+        x = tl.where(dropout.kept(call.dropout.rng_state_ptr, number, rows, keys, call.dropout.threshold), x, 0.0)
+    return x

@@ -1,0 +1,65 @@
+"""Tile sizes, from the bytes in a row of a head and the GPU's shared memory."""
+
+from typing import NamedTuple
+
+from .. import Gpu
+
+
+class Tile(NamedTuple):
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+
+
+class Tiles(NamedTuple):
+    forward: Tile
+    dq: Tile
+    dkdv: Tile
+
+
+def _table(rows: dict[int, tuple[tuple[int, int, int, int], ...]]) -> dict[int, Tiles]:
+    return {width: Tiles(*(Tile(*tile) for tile in tiles)) for width, tiles in rows.items()}
+
+
+# For 16-bit types, by head size. The fastest found on an H100 at lengths 1k to 16k.
+_HOPPER = _table({
+    64: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
+    128: ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 2)),
+    256: ((128, 64, 8, 2), (128, 32, 8, 2), (64, 64, 8, 2)),
+    512: ((32, 32, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
+})  # fmt: skip
+# Chosen to fit 99 KB, as on sm_86, and not timed.
+_MEDIUM = _table({
+    64: ((128, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)),
+    128: ((64, 64, 4, 2), (64, 32, 4, 2), (32, 64, 4, 2)),
+    256: ((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 1)),
+    512: ((32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
+})  # fmt: skip
+# Chosen to fit 64 KB, as on AMD and Intel GPUs, and not timed.
+_SMALL = _table({
+    64: ((128, 64, 4, 1), (64, 64, 4, 1), (64, 64, 4, 1)),
+    128: ((128, 32, 4, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+    256: ((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+    512: ((32, 16, 4, 1), (16, 16, 4, 1), (16, 16, 4, 1)),
+})  # fmt: skip
+# True float32 products are unrolled on the ordinary cores, so small tiles also keep the compile short.
+_FLOAT32 = _table({
+    64: ((64, 32, 4, 1), (32, 32, 4, 1), (32, 32, 4, 1)),
+    128: ((32, 32, 4, 1), (32, 32, 8, 1), (32, 32, 8, 1)),
+    256: ((32, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+    512: ((16, 16, 8, 1), (16, 16, 8, 1), (16, 16, 8, 1)),
+})  # fmt: skip
+
+
+def choose(gpu: Gpu | None, block_dim: int, element_size: int, masked: bool) -> Tiles:
+    """`gpu` is None in Triton's interpreter. An explicit mask passes through shared memory too."""
+    if element_size == 4:
+        table = _FLOAT32
+    elif gpu is None or gpu.shared_memory < 99 * 1024:
+        table = _SMALL
+    elif gpu.capability == (9, 0):
+        table = _MEDIUM if masked else _HOPPER
+    else:
+        table = _SMALL if masked else _MEDIUM
+    return table[max(block_dim, 64)]

@@ -1,0 +1,219 @@
+"""Every check of a call's arguments that needs no tensor's contents, and their normal form: a `Problem`."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dispatch import forced_backend
+from .errors import InputError
+from .problem import MAX_HEAD_DIM, MAX_ROWS, Problem
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+class Packing(NamedTuple):
+    """Where packed sequences lie."""
+
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    seqused_k: Tensor | None = None
+    leftpad_k: Tensor | None = None
+    block_table: Tensor | None = None
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    packing: Packing | None,
+    dropout_p: float,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Any,
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool = False,
+    s_aux: Tensor | None = None,
+    attn_mask: Tensor | None = None,
+) -> Problem:
+    """Checks a call. With dropout, the caller adds the `rng_state`."""
+    q, k, v = _operands(q, k, v, packing)
+    left, right = _window(window_size)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else _number("softmax_scale", softmax_scale)
+    softcap, dropout_p = _number("softcap", softcap), _number("dropout_p", dropout_p)
+    if softcap < 0:
+        raise InputError(f"softcap is {softcap}; pass a positive cap, or 0.0 for none")
+    if not 0 <= dropout_p < 1:
+        raise InputError(f"dropout_p is {dropout_p}; it must be at least 0 and below 1")
+    if dropout_p > 0 and softcap > 0:
+        raise InputError(f"dropout_p is {dropout_p} and softcap is {softcap}; as in FlashAttention, pass only one")
+
+    indices = (None, None, None, None, None) if packing is None else _indices(packing, q)
+    batch = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
+    return Problem(
+        q,
+        k,
+        v,
+        None if s_aux is None else sinks(s_aux, q),
+        None if attn_mask is None else _mask(attn_mask, q, k, batch),
+        None if alibi_slopes is None else _slopes(alibi_slopes, q, batch),
+        None,
+        *indices,
+        scale,
+        left,
+        0 if causal else right,
+        softcap,
+        dropout_p,
+        bool(deterministic),
+        forced_backend(),
+    )
+
+
+def tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.dtype not in dtypes:
+        raise InputError(f"{name} is {x.dtype}; it must be {' or '.join(map(str, dtypes))}")
+    if x.device != device:
+        raise InputError(f"{name} is on {x.device}; it must be on {device}, with the other tensors")
+
+
+def shaped(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+    tensor(name, x, (dtype,), device)
+    if x.shape != shape:
+        raise InputError(f"{name} has shape {tuple(x.shape)}; it must be {tuple(shape)}")
+
+
+def unstacked(name: str, x: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
+    """The parts of a `qkv` or `kv` argument."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
+    if x.dim() != rank or x.shape[-3] != parts:
+        rows = "batch, length" if rank == 5 else "total rows"
+        raise InputError(f"{name} has shape {tuple(x.shape)}; it must be ({rows}, {parts}, heads, head size)")
+    return x.unbind(-3)
+
+
+def sinks(s_aux: Tensor, q: Tensor) -> Tensor:
+    tensor("s_aux", s_aux, _FLOATS, q.device)
+    if s_aux.shape != (q.shape[-2],):
+        raise InputError(f"s_aux has shape {tuple(s_aux.shape)}; it must be ({q.shape[-2]},), one logit a query head")
+    return s_aux.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
+
+
+def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor, Tensor]:
+    if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
+        raise InputError(f"q, k and v must be tensors, not {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
+    device = q.device
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    dtype = q.dtype
+    if dtype not in _FLOATS or k.dtype != dtype or v.dtype != dtype or k.device != device or v.device != device:
+        tensor("q", q, _FLOATS, device)
+        tensor("k", k, (dtype,), device)
+        tensor("v", v, (dtype,), device)
+
+    q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
+    q_axes = k_axes = ("batch", "length", "heads", "head size") if packing is None else ("rows", "heads", "head size")
+    if packing is not None and packing.block_table is not None:
+        k_axes = ("pages", "page size", "heads", "head size")
+    if len(q_shape) != len(q_axes):
+        raise InputError(f"q has shape {tuple(q_shape)}; it must be ({', '.join(q_axes)})")
+    if len(k_shape) != len(k_axes):
+        raise InputError(f"k has shape {tuple(k_shape)}; it must be ({', '.join(k_axes)})")
+    if v_shape[:-1] != k_shape[:-1]:
+        raise InputError(f"v has shape {tuple(v_shape)}; but for the head size it must be k's, {tuple(k_shape)}")
+    if packing is None and q_shape[0] != k_shape[0]:
+        raise InputError(f"k has batch size {k_shape[0]}; it must be q's, {q_shape[0]}")
+    heads, key_heads, dim = q_shape[-2], k_shape[-2], q_shape[-1]
+    if key_heads == 0 or heads % key_heads != 0:
+        raise InputError(
+            f"q has {heads} heads, which must be a multiple of the {key_heads} heads of k and v "
+            "(heads are the last axis but one, unlike in scaled_dot_product_attention)"
+        )
+    if k_shape[-1] != dim:
+        raise InputError(f"k has head size {k_shape[-1]}; it must be q's, {dim}")
+    if not (0 < dim <= MAX_HEAD_DIM and 0 < v_shape[-1] <= MAX_HEAD_DIM):
+        raise InputError(f"the head sizes are {dim} (q, k) and {v_shape[-1]} (v); each must be 1 to {MAX_HEAD_DIM}")
+    if q_shape[-3] > MAX_ROWS or k_shape[-3] > MAX_ROWS:
+        raise InputError(f"q has {q_shape[-3]} rows and k has {k_shape[-3]}; the limit is {MAX_ROWS}")
+    return q, k, v
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if x.dtype in _FLOATS[:3] and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, float):
+        if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu):
+            raise InputError(f"{name} must be a number; a tensor here would lose its gradient or stall the GPU")
+        try:
+            value = float(value)
+        except (TypeError, ValueError):
+            raise InputError(f"{name} is {value!r}; it must be a number") from None
+    if not -math.inf < value < math.inf:
+        raise InputError(f"{name} is {value}; it must be finite")
+    return value
+
+
+def _window(window_size: Any) -> tuple[int, int]:
+    try:
+        left, right = window_size
+        if not (isinstance(left, int) and isinstance(right, int)):
+            left, right = _whole(left), _whole(right)
+    except (TypeError, ValueError, AttributeError):
+        raise InputError(
+            f"window_size is {window_size!r}; it must be two integers on the host, (left, right), with -1 for no limit"
+        ) from None
+    return (left if 0 <= left < MAX_ROWS else -1), (right if 0 <= right < MAX_ROWS else -1)
+
+
+def _whole(side: Any) -> Any:
+    if isinstance(side, Tensor) and not side.is_cpu:
+        raise TypeError
+    return side if isinstance(side, torch.SymInt) else side.__index__()
+
+
+def _indices(packing: Packing, q: Tensor) -> tuple[Any, Any, Any, Any, Any]:
+    cu_q, cu_k, seqused, leftpad, table = packing
+    tensor("cu_seqlens_q", cu_q, (torch.int32,), q.device)
+    if cu_q.dim() != 1 or cu_q.shape[0] == 0:
+        raise InputError(f"cu_seqlens_q has shape {tuple(cu_q.shape)}; it must be (batch + 1,), offsets from 0")
+    batch = cu_q.shape[0] - 1
+    shaped("cu_seqlens_k", cu_k, (batch + 1,), torch.int32, q.device)
+    if seqused is not None:
+        shaped("seqused_k", seqused, (batch,), torch.int32, q.device)
+        seqused = seqused.contiguous()
+    if leftpad is not None:
+        shaped("leftpad_k", leftpad, (batch,), torch.int32, q.device)
+        leftpad = leftpad.contiguous()
+    if table is not None:
+        tensor("block_table", table, (torch.int32,), q.device)
+        if table.dim() != 2 or table.shape[0] != batch:
+            raise InputError(f"block_table has shape {tuple(table.shape)}; it must be ({batch}, pages a sequence)")
+    return cu_q.contiguous(), cu_k.contiguous(), seqused, leftpad, table
+
+
+def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
+    tensor("alibi_slopes", slopes, (torch.float32,), q.device)
+    heads = q.shape[-2]
+    if slopes.shape != ((heads,) if slopes.dim() == 1 else (batch, heads)):
+        raise InputError(f"alibi_slopes has shape {tuple(slopes.shape)}; it must be ({heads},) or ({batch}, {heads})")
+    return slopes.detach().expand(batch, heads)
+
+
+def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int) -> Tensor:
+    tensor("attn_mask", mask, (torch.bool, *_FLOATS), q.device)
+    # The lengths of packed sequences are on the device.
+    full = (batch, q.shape[-2], q.shape[1], k.shape[1]) if q.dim() == 4 else (batch, q.shape[-2])
+    sizes = (*(1,) * (4 - mask.dim()), *mask.shape)
+    if mask.dim() > 4 or any(sizes[axis] != 1 and sizes[axis] != size for axis, size in enumerate(full)):
+        wanted = full if q.dim() == 4 else f"({batch}, {q.shape[-2]}, max_seqlen_q, max_seqlen_k)"
+        raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {wanted}")
+    return mask.view(sizes)

@@ -1,0 +1,64 @@
+"""FlashAttention-2's conventions for what a call returns beside its output."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import ops
+from .problem import Problem
+
+PADDING = 128  # FlashAttention-2 rounds lengths up to this in S_dmask and softmax_d
+
+
+def seeded(problem: Problem, generator: torch.Generator | None = None) -> Problem:
+    """With the seeds of its dropout mask, drawn on the device so that each replay of a CUDA graph draws new ones."""
+    if problem.dropout_p == 0:
+        return problem
+    options: dict[str, Any] = {} if generator is None else {"generator": generator}
+    return problem._replace(rng_state=torch.randint(2**31 - 1, (2,), device=problem.q.device, **options))
+
+
+def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
+    """The LSE with +inf for rows that have no key."""
+    q, k = problem.q, problem.k
+    if problem.cu_seqlens_q is None and problem.mask is None and k.shape[1] > 0:
+        if problem.window_right < 0 or q.shape[1] <= k.shape[1]:
+            return lse
+    return lse.nan_to_num(math.nan, math.inf, math.inf)
+
+
+def s_dmask(problem: Problem, max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor) -> Tensor:
+    if problem.dropout_p == 0:
+        return placeholders(problem.q)[0]
+    with torch.no_grad():
+        return ops.probabilities_op(_padded(max_seqlen_q), _padded(max_seqlen_k), *problem)
+
+
+def softmax_d(problem: Problem, delta: Tensor) -> Tensor:
+    """Each row's dout·out, padded: dense rows to a multiple of PADDING, each packed sequence by PADDING."""
+    rows = delta.shape[-1]
+    if problem.cu_seqlens_q is None:
+        return torch.nn.functional.pad(delta, (0, _padded(rows) - rows))
+    index = torch.arange(rows, device=delta.device)
+    index = index + PADDING * torch.searchsorted(problem.cu_seqlens_q[1:], index, right=True)
+    return delta.new_zeros((delta.shape[0], rows + PADDING * problem.batch)).index_copy_(1, index, delta)
+
+
+def placeholders(q: Tensor) -> tuple[Tensor, Tensor]:
+    """The S_dmask and rng_state of a call without dropout. They hold nothing, so eager calls share them."""
+    return _shared_placeholders(q.dtype, q.device) if ops.is_eager(q) else _placeholders(q.dtype, q.device)
+
+
+def _placeholders(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    return torch.empty(0, dtype=dtype, device=device), torch.zeros(2, dtype=torch.int64, device=device)
+
+
+_shared_placeholders = functools.cache(torch.inference_mode(False)(_placeholders))
+
+
+def _padded(length: int | Tensor) -> int:
+    length = int(length) if isinstance(length, Tensor) else length
+    return (length + PADDING - 1) // PADDING * PADDING

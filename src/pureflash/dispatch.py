@@ -1,0 +1,118 @@
+"""Gives each call to the fastest backend that takes it, or to the forced one."""
+
+import contextlib
+import functools
+import importlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from . import backends
+from .backends import NAMES, Backend
+from .errors import BackendError, BuildError, FallbackWarning, InputError
+from .problem import Gradients, Problem, Upstream
+
+_PROCESS_BACKEND = os.environ.get("PUREFLASH_BACKEND", "")
+_thread = threading.local()
+_reported: set[str] = set()
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Forces "hopper", "triton" or "torch" for this thread's calls, and for their backward passes.
+
+    A call that the backend cannot serve raises `BackendError` with the reason.
+    """
+    if name not in NAMES:
+        raise InputError(f"the backend is {name!r}; it must be one of {', '.join(NAMES)}")
+    outer = forced_backend()
+    _thread.backend = name
+    try:
+        yield
+    finally:
+        _thread.backend = outer
+
+
+def forced_backend() -> str:
+    return getattr(_thread, "backend", _PROCESS_BACKEND)
+
+
+def forward(problem: Problem) -> tuple[Tensor, Tensor]:
+    return serve(problem, None)[1]
+
+
+def backward(problem: Problem, upstream: Upstream) -> Gradients:
+    if problem.block_table is not None:
+        raise InputError("attention with a block_table has no backward pass; gather the keys and values to train")
+    return serve(problem, upstream)[1]
+
+
+def serve(problem: Problem, upstream: Upstream | None) -> tuple[str, Any]:
+    """Runs the forward pass, or with `upstream` the backward pass. Returns (the backend's name, its result)."""
+    failures = []
+    for name in _candidates(problem, upstream):
+        try:
+            module = _load(name)
+            if isinstance(module, str):
+                raise BuildError(module)
+            reason = module.refusal(problem, upstream)
+            if reason is None:
+                result = module.forward(problem) if upstream is None else module.backward(problem, upstream)
+                break
+        except BuildError as error:
+            if problem.backend:
+                raise BuildError(f"the {name} backend is forced, but {error}") from error
+            failures.append((name, str(error)))
+    else:
+        raise BackendError(f"the {name} backend is forced but cannot serve this call: {reason}")
+    if failures:
+        _warn_once(*failures[0], name)
+    return name, result
+
+
+def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
+    device = problem.q.device
+    names = _ranking(device, problem.backend)
+    if problem.q.numel() == 0 or problem.k.numel() == 0:
+        return ("torch",)  # there is nothing for a kernel to do
+    if names == NAMES[1:] and not backends.is_hopper(device):
+        # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
+        from .backends.torch import is_one_fused_call
+
+        if is_one_fused_call(problem, upstream):
+            return ("torch",)
+    return names
+
+
+@functools.cache
+def _ranking(device: torch.device, forced: str) -> tuple[str, ...]:
+    if not forced:
+        return tuple(n for n in NAMES if not backends.device_refusal(n, device)) if backends.gpu(device) else ("torch",)
+    if forced not in NAMES:
+        raise InputError(f"PUREFLASH_BACKEND is {forced!r}; it must be unset or one of {', '.join(NAMES)}")
+    if reason := backends.device_refusal(forced, device):
+        raise BackendError(f"the {forced} backend is forced but cannot serve this call: {reason}")
+    return (forced,)
+
+
+@functools.cache
+def _load(name: str) -> Backend | str:
+    """The backend, or why it does not import."""
+    try:
+        return cast(Backend, importlib.import_module(f".backends.{name}", __package__))
+    except Exception as error:
+        if name == "torch" or isinstance(error, MemoryError):
+            raise
+        return f"Triton is missing or is not one of 3.4 to 3.9 ({type(error).__name__}: {error})"
+
+
+def _warn_once(failed: str, cause: str, serving: str) -> None:
+    if cause not in _reported:
+        # Recorded afterwards, so that where warnings are errors every such call fails.
+        warnings.warn(f"pureflash uses its {serving} backend in place of {failed}: {cause}", FallbackWarning, 2)
+        _reported.add(cause)

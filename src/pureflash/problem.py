@@ -1,0 +1,86 @@
+"""The records that pass between the interfaces and the backends.
+
+Shapes: B sequences, Sq and Sk rows each (Tq and Tk in all when packed), H query heads, Hk key heads, D and Dv channels.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_HEAD_DIM = 512
+# Kernels add a row index to a window of up to 2**30 in 32 bits.
+MAX_ROWS = 2**29
+
+
+class Problem(NamedTuple):
+    """One attention call, as `checks.describe` validated it. The custom ops take these fields in this order."""
+
+    q: Tensor  # (B, Sq, H, D), or packed (Tq, H, D)
+    k: Tensor  # (B, Sk, Hk, D), packed (Tk, Hk, D), or paged (pages, page size, Hk, D)
+    v: Tensor  # as k, with Dv
+    sinks: Tensor | None  # (H,) in lse's type
+    mask: Tensor | None  # (B, H, Sq, Sk), any of them 1; boolean or additive
+    alibi_slopes: Tensor | None  # (B, H) float32
+    rng_state: Tensor | None  # (2,) int64, present with dropout
+    cu_seqlens_q: Tensor | None  # (B + 1,) int32, present when packed
+    cu_seqlens_k: Tensor | None
+    seqused_k: Tensor | None  # (B,) int32: a sequence's keys are those from leftpad_k up to seqused_k
+    leftpad_k: Tensor | None
+    block_table: Tensor | None  # (B, pages a sequence) int32
+    scale: float
+    window_left: int  # -1 is unbounded
+    window_right: int  # 0 is causal
+    softcap: float
+    dropout_p: float
+    deterministic: bool
+    backend: str  # the forced one, or ""
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        return (*self.q.shape[:-1], self.v.shape[-1])
+
+    @property
+    def lse_shape(self) -> tuple[int, ...]:
+        shape = self.q.shape
+        return (*shape[:-3], shape[-2], shape[-3])
+
+    @property
+    def lse_dtype(self) -> torch.dtype:
+        """Also the type that sums are kept in."""
+        return torch.float64 if self.q.dtype == torch.float64 else torch.float32
+
+    @property
+    def batch(self) -> int:
+        return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
+
+    @property
+    def dropout_threshold(self) -> int:
+        """A weight is dropped when its random int32 is below this."""
+        return int(self.dropout_p * 2**32) - 2**31
+
+    @property
+    def alters_scores(self) -> bool:
+        """Whether anything but the scale and the window comes between q·k and the softmax."""
+        return self.softcap > 0 or self.alibi_slopes is not None or self.mask is not None
+
+
+class Upstream(NamedTuple):
+    """What a backward pass is given. `out` and `lse` may have been merged over other keys too."""
+
+    out: Tensor
+    lse: Tensor  # either infinity marks a row with no key
+    dout: Tensor
+    dlse: Tensor | None
+    wants_dmask: bool
+    wants_delta: bool
+
+
+class Gradients(NamedTuple):
+    """Contiguous, in the inputs' shapes and types."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dmask: Tensor | None
+    delta: Tensor | None  # like lse: each row's dout·out - dlse

@@ -1,0 +1,1 @@
+"""What the tests share: the oracle, cases and their inputs, and compiling without a GPU."""

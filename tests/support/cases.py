@@ -1,0 +1,200 @@
+"""A call described by its sizes and options, and the check of a backend against the oracle on it."""
+
+import dataclasses
+import itertools
+
+import torch
+
+import pureflash
+from pureflash import checks, ops
+
+from . import oracle
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    lengths: tuple = ((70, 70), (70, 70))  # (queries, keys) of each sequence
+    heads: int = 4
+    key_heads: int = 2
+    dim: int = 64
+    dim_v: int | None = None
+    packed: bool = False
+    spare_rows: int = 0  # packed rows after the last sequence
+    unused_keys: int = 0  # after each sequence's keys, hidden by seqused_k
+    leftpad: int = 0
+    page: int = 0
+    causal: bool = False
+    window: tuple = (-1, -1)
+    scale: float | None = None
+    softcap: float = 0.0
+    alibi: str = ""  # "heads" or "batch"
+    sinks: bool = False
+    mask: str = ""  # "bool" or "additive"
+    mask_axes: str = "bhqk"  # those that do not broadcast
+    dropout: float = 0.0
+    lse_gradient: bool = False
+    deterministic: bool = False
+    spread: float = 1.0  # of q and k
+
+    @property
+    def suits_hopper(self):
+        plain = not (self.packed or self.softcap or self.alibi or self.sinks or self.mask or self.dropout)
+        return plain and max(self.dim, self.dim_v or 0) <= 128 and (self.scale is None or self.scale > 0)
+
+
+def cumulative(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+class Inputs:
+    """Random tensors for a case. Every row that the call must not read is NaN."""
+
+    def __init__(self, case, dtype, device, seed=0):
+        self.case, self.device = case, device
+        self.generator = torch.Generator().manual_seed(seed)
+        batch, dim_v = len(case.lengths), case.dim_v or case.dim
+        self.longest = tuple(max(side) for side in zip(*case.lengths, strict=True))
+        self.q = [self.normal(n, case.heads, case.dim, dtype=dtype) * case.spread for n, _ in case.lengths]
+        self.k = [self.normal(n, case.key_heads, case.dim, dtype=dtype) * case.spread for _, n in case.lengths]
+        self.v = [self.normal(n, case.key_heads, dim_v, dtype=dtype) for _, n in case.lengths]
+        self.dout = [self.normal(n, case.heads, dim_v, dtype=dtype) for n, _ in case.lengths]
+        self.dlse = [self.normal(case.heads, n) for n, _ in case.lengths]
+        self.sinks = self.normal(case.heads, dtype=dtype) * 2 if case.sinks else None
+        self.slopes = self.mask = None
+        if case.alibi:
+            self.slopes = self.normal(*((batch,) if case.alibi == "batch" else ()), case.heads).abs() * 0.1
+        if case.mask:
+            sizes = zip("bhqk", (batch, case.heads, *self.longest), strict=True)
+            self.mask = self.normal(*(size if axis in case.mask_axes else 1 for axis, size in sizes), dtype=dtype)
+            hide = self.normal(*self.mask.shape) > 0.7
+            if "q" in case.mask_axes:
+                hide[:, :, 1::7] = True
+            self.mask = ~hide if case.mask == "bool" else self.mask.masked_fill(hide, -torch.inf)
+
+    def normal(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype)
+
+    def rows(self, parts, fill=torch.nan, before=0, after=0):
+        """The sequences as one dense or packed tensor."""
+        if not self.case.packed:
+            return torch.stack(parts)
+        pad = torch.nn.functional.pad
+        whole = torch.cat([pad(x, (0, 0, 0, 0, before, after), value=fill) for x in parts])
+        return pad(whole, (0, 0, 0, 0, 0, self.case.spare_rows), value=fill)
+
+    def keys(self, parts, fill=torch.nan):
+        return self.rows(parts, fill, self.case.leftpad, self.case.unused_keys)
+
+    def lse(self, parts, fill):
+        if not self.case.packed:
+            return torch.stack(parts)
+        return torch.cat(
+            [*parts, torch.zeros_like(parts[0].new_empty(self.case.heads, self.case.spare_rows)) + fill], 1
+        )
+
+    def paged(self):
+        """(k, v, block_table), with the pages shuffled."""
+        case = self.case
+        counts = [-(-(case.leftpad + n) // case.page) for _, n in case.lengths]
+        order = torch.randperm(sum(counts) + 2, generator=self.generator).to(self.device)
+        table = torch.full((len(counts), max(counts) + 1), -1, dtype=torch.int32, device=self.device)
+        pools = [x[0].new_full((len(order), case.page, *x[0].shape[1:]), torch.nan) for x in (self.k, self.v)]
+        for b, pages in enumerate(order[:-2].split(counts)):
+            table[b, : len(pages)] = pages
+            slots = case.leftpad + torch.arange(case.lengths[b][1], device=self.device)
+            for pool, parts in zip(pools, (self.k, self.v), strict=True):
+                pool[pages[slots // case.page], slots % case.page] = parts[b]
+        return *pools, table
+
+    def problem(self):
+        """The call with leaves that require gradients. It reaches option pairs that no single interface has."""
+        case, packing = self.case, None
+        q, k, v, table = self.rows(self.q), self.keys(self.k), self.keys(self.v), None
+        if case.page:
+            k, v, table = self.paged()
+        if case.packed:
+            ends = torch.tensor([case.leftpad + n for _, n in case.lengths], dtype=torch.int32, device=self.device)
+            packing = checks.Packing(
+                cumulative([n for n, _ in case.lengths], self.device),
+                cumulative((ends + case.unused_keys).tolist(), self.device),
+                ends if case.unused_keys else None,
+                torch.full_like(ends, case.leftpad) if case.leftpad else None,
+                table,
+            )
+        self.leaves = _leaves(q=q, k=k, v=v, sinks=self.sinks, mask=self.mask)
+        q, k, v = (self.leaves[name] for name in "qkv")
+        options = case.dropout, case.scale, case.causal, case.window, case.softcap, self.slopes, case.deterministic
+        problem = checks.describe(
+            q, k, v, packing, *options, self.leaves.get("sinks"), self.leaves.get("mask", self.mask)
+        )
+        return problem._replace(rng_state=torch.tensor([11, 2**31 - 5], device=self.device) if case.dropout else None)
+
+    def expected(self, dtype, keep):
+        """The oracle's out, lse and gradients in `dtype`, laid out as the call's."""
+        case = self.case
+        q, k, v = (
+            [x.to(dtype).requires_grad_() for x in map(torch.clone, parts)] for parts in (self.q, self.k, self.v)
+        )
+        shared = _leaves(sinks=self.sinks, mask=self.mask, dtype=dtype)
+        outs, lses, loss = [], [], 0
+        for b, (len_q, len_k) in enumerate(case.lengths):
+            mask = shared.get("mask", self.mask)
+            out, lse = oracle.attend(
+                *(q[b], k[b], v[b]),
+                scale=case.scale,
+                causal=case.causal,
+                window=case.window,
+                softcap=case.softcap,
+                slopes=None if self.slopes is None else self.slopes.expand(len(q), -1)[b].double(),
+                sinks=shared.get("sinks"),
+                mask=None if mask is None else mask.expand(len(q), -1, -1, -1)[b, :, :len_q, :len_k],
+                keep=None if keep is None else keep[b, :, :len_q, :len_k].double() / (1 - case.dropout),
+            )
+            loss = loss + (out.double() * self.dout[b]).sum()
+            if case.lse_gradient:
+                loss = loss + (lse.double().nan_to_num(0, 0, 0) * self.dlse[b]).sum()
+            outs.append(out.detach())
+            lses.append(lse.detach())
+        loss.backward()
+        dq, dk, dv = ([x.grad for x in parts] for parts in (q, k, v))
+        no_key = -torch.inf if self.sinks is None else self.sinks.to(dtype)[:, None]
+        results = {"out": self.rows(outs, 0), "lse": self.lse(lses, no_key), "dq": self.rows(dq, 0)}
+        return results | {"dk": self.keys(dk, 0), "dv": self.keys(dv, 0)} | {f"d{n}": x.grad for n, x in shared.items()}
+
+
+def _leaves(dtype=None, **tensors):
+    floats = {name: x for name, x in tensors.items() if x is not None and x.is_floating_point()}
+    return {name: x.detach().to(dtype or x.dtype, copy=True).requires_grad_() for name, x in floats.items()}
+
+
+def dirty_memory(device):
+    """Leaves NaN where the next allocations will be."""
+    blocks = [torch.full((size,), torch.nan, device=device) for size in (2**8, 2**12, 2**15, 2**17, 2**21) * 3]
+    del blocks
+
+
+def check(case, backend, dtype, device, seed=0):
+    inputs = Inputs(case, dtype, device, seed)
+    with pureflash.backend(backend):
+        problem = inputs.problem()
+    dirty_memory(device)
+    out, lse = ops.attend(problem)
+    assert out.dtype == dtype and out.is_contiguous() and lse.is_contiguous()
+    ours = {"out": out, "lse": lse}
+    if not case.page and backend != "hopper":
+        outputs, gradients = [out], [inputs.rows(inputs.dout)]
+        if case.lse_gradient:
+            outputs, gradients = [out, lse], [*gradients, inputs.lse(inputs.dlse, 0).to(lse.dtype)]
+        dirty_memory(device)
+        torch.autograd.backward(outputs, gradients)
+        ours |= {f"d{name}": x.grad for name, x in inputs.leaves.items()}
+
+    keep = None
+    if case.dropout:
+        keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *problem).detach().signbit()
+    exact, plain = inputs.expected(torch.float64, keep), inputs.expected(dtype, keep)
+    # The LSE is float32 whatever the inputs are, and is held to that.
+    plain["lse"] = inputs.expected(lse.dtype, keep)["lse"]
+    for name, result in ours.items():
+        factor = 2 if name in ("out", "lse") else 3
+        oracle.assert_close(name, result.detach(), exact[name], plain[name], factor, dtype)

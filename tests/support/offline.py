@@ -1,0 +1,75 @@
+"""Compiles the kernels of a list of calls for a GPU that is not there. Prints one JSON record a kernel.
+
+It is a program of its own, since a process has one Triton, which either interprets or compiles.
+Standard input is a JSON list of [backend, architecture, dtype, the fields of a Case].
+"""
+
+import json
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pureflash import backends
+from pureflash.backends.shared.launch import Kernel
+from pureflash.problem import Upstream
+
+from .architectures import SHARED_MEMORY
+from .cases import Case, Inputs
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.architecture = architecture
+        nvidia = architecture.startswith("sm_")
+        self.target = GPUTarget("cuda", int(architecture[3:]), 32) if nvidia else GPUTarget("hip", architecture, 64)
+        self.facts = backends.Gpu(divmod(self.target.arch, 10) if nvidia else None, 132, SHARED_MEMORY[architecture])
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return self.architecture  # Triton keeps a target for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def spilled_bytes(compiled):
+    if "cubin" not in compiled.asm:
+        return None
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        tool = pathlib.Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+        usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True).stdout
+    return int(found[1]) if (found := re.search(r"STACK:(\d+)", usage)) else None
+
+
+def compile_call(backend, architecture, dtype, case):
+    gpu = AbsentGpu(architecture)
+    triton.runtime.driver.set_active(gpu)
+
+    def report(kernel, device, programs, arguments, variant):
+        compiled = kernel.compile(arguments, variant)
+        record = {"kernel": compiled.name, "architecture": architecture, "dtype": dtype, "variant": repr(variant)}
+        print(json.dumps(record | {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled)}), flush=True)
+
+    host = __import__(f"pureflash.backends.{backend}.host", fromlist=["host"])
+    problem = Inputs(case, getattr(torch, dtype), "cpu").problem()
+    with mock.patch.object(Kernel, "launch", report), mock.patch.object(host, "gpu", lambda _: gpu.facts), torch.no_grad():
+        out, lse = host.forward(problem)
+        upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
+        if not case.page and host.refusal(problem, upstream) is None:
+            host.backward(problem, upstream)
+
+
+if __name__ == "__main__":
+    for backend, architecture, dtype, fields in json.load(sys.stdin):
+        compile_call(backend, architecture, dtype, Case(**fields))

@@ -1,0 +1,64 @@
+"""Attention written out slowly from its definition. It shares no code with pureflash."""
+
+import torch
+
+
+def attend(
+    q, k, v, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, sinks=None, mask=None, keep=None
+):
+    """One sequence: q (Sq, H, D), k and v (Sk, Hk, D) give out (Sq, H, Dv) and lse (H, Sq), in the inputs' type.
+
+    `mask` broadcasts to (H, Sq, Sk). `keep` multiplies the probabilities, for dropout.
+    """
+    len_q, heads, dim = q.shape
+    len_k = k.shape[0]
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k * (dim**-0.5 if scale is None else scale))
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    position = torch.arange(len_q, device=q.device)[:, None] + len_k - len_q
+    key = torch.arange(len_k, device=q.device)
+    if slopes is not None:
+        scores = scores - (slopes[:, None, None] * (position - key).abs()).to(q.dtype)
+    left, right = window[0], 0 if causal else window[1]
+    seen = torch.ones_like(scores, dtype=torch.bool)
+    if left >= 0:
+        seen = seen & (key >= position - left)
+    if right >= 0:
+        seen = seen & (key <= position + right)
+    if mask is not None and mask.dtype == torch.bool:
+        seen = seen & mask
+    elif mask is not None:
+        seen = seen & (mask != -torch.inf)
+        scores = scores + mask.to(q.dtype)
+    scores = scores.masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(q.dtype)[:, None, None].expand(heads, len_q, 1)], -1)
+    empty = (scores == -torch.inf).all(-1, keepdim=True)
+    scores = scores.masked_fill(empty, 0)
+    lse = scores.logsumexp(-1).masked_fill(empty[..., 0], -torch.inf)
+    probabilities = scores.softmax(-1).masked_fill(empty, 0)[..., :len_k]
+    if keep is not None:
+        probabilities = probabilities * keep.to(q.dtype)
+    return torch.einsum("hqk,khd->qhd", probabilities, v), lse
+
+
+def assert_close(name, ours, exact, plain, factor, dtype):
+    """FlashAttention's rule: the worst error is at most `factor` times that of plain PyTorch in `dtype`, plus a floor."""
+    assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
+    finite = exact.isfinite()
+    assert torch.equal(ours[~finite].double(), exact[~finite]), f"{name} differs where it should be infinite"
+    if not finite.any():
+        return
+    error = (ours.double() - exact)[finite].abs().max().item()
+    plain_error = (plain.double() - exact)[finite].nan_to_num(0, 0, 0).abs().max().item()
+    floor = _floor(ours.dtype, dtype, exact[finite].abs().max().item())
+    assert error <= factor * plain_error + floor, f"{name}: error {error:.3g}, plain PyTorch's {plain_error:.3g}"
+
+
+def _floor(result_dtype, input_dtype, largest):
+    if result_dtype.itemsize == 2:
+        return torch.finfo(result_dtype).eps / 2 * largest + 1e-5  # one rounding, as in FlashAttention-3's tests
+    if input_dtype.itemsize == 2:
+        return 1e-4 + 1e-6 * largest  # the LSE: for these types PyTorch's CPU kernel takes exponentials to 1e-4
+    return (1e-5 if input_dtype == torch.float32 else 1e-13) * max(largest, 1)
