@@ -4,7 +4,6 @@ import importlib.util
 import os
 from typing import NamedTuple
 
-import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -43,6 +42,10 @@ def targets():
 
 
 TARGETS = list(targets())
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-matrix", action="store_true", help="compile every call for every GPU under every Triton")
 
 
 def pytest_generate_tests(metafunc):

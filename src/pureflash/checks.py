@@ -50,7 +50,7 @@ def describe(
     if dropout_p > 0 and softcap > 0:
         raise InputError(f"dropout_p is {dropout_p} and softcap is {softcap}; as in FlashAttention, pass only one")
 
-    indices = (None, None, None, None, None) if packing is None else _indices(packing, q)
+    cu_q, cu_k, seqused, leftpad, table = (None,) * 5 if packing is None else _indices(packing, q)
     batch = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
     return Problem(
         q,
@@ -60,7 +60,11 @@ def describe(
         None if attn_mask is None else _mask(attn_mask, q, k, batch),
         None if alibi_slopes is None else _slopes(alibi_slopes, q, batch),
         None,
-        *indices,
+        cu_q,
+        cu_k,
+        seqused,
+        leftpad,
+        table,
         scale,
         left,
         0 if causal else right,
@@ -123,7 +127,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> tuple
         raise InputError(f"q has shape {tuple(q_shape)}; it must be ({', '.join(q_axes)})")
     if len(k_shape) != len(k_axes):
         raise InputError(f"k has shape {tuple(k_shape)}; it must be ({', '.join(k_axes)})")
-    if v_shape[:-1] != k_shape[:-1]:
+    if v_shape != k_shape and v_shape[:-1] != k_shape[:-1]:
         raise InputError(f"v has shape {tuple(v_shape)}; but for the head size it must be k's, {tuple(k_shape)}")
     if packing is None and q_shape[0] != k_shape[0]:
         raise InputError(f"k has batch size {k_shape[0]}; it must be q's, {q_shape[0]}")

@@ -2,10 +2,10 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from . import ops
 from .problem import Problem
@@ -17,16 +17,22 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
     """With the seeds of its dropout mask, drawn on the device so that each replay of a CUDA graph draws new ones."""
     if problem.dropout_p == 0:
         return problem
-    options: dict[str, Any] = {} if generator is None else {"generator": generator}
-    return problem._replace(rng_state=torch.randint(2**31 - 1, (2,), device=problem.q.device, **options))
+    blank = problem.q.new_empty(2, dtype=torch.int64)
+    if generator is not None or ops.is_eager(problem.q):
+        return problem._replace(rng_state=blank.random_(ops.SEEDS, generator=generator))
+    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        # With no memory budget, torch.compile runs even random ops again in the backward pass. Only for checkpointed
+        # ones does it restore the generator first.
+        return problem._replace(rng_state=checkpoint(ops.seeds_op, blank, use_reentrant=False))
+    return problem._replace(rng_state=ops.seeds_op(blank))
 
 
 def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
     """The LSE with +inf for rows that have no key."""
     q, k = problem.q, problem.k
-    if problem.cu_seqlens_q is None and problem.mask is None and k.shape[1] > 0:
-        if problem.window_right < 0 or q.shape[1] <= k.shape[1]:
-            return lse
+    unmasked = problem.cu_seqlens_q is None and problem.mask is None
+    if unmasked and k.shape[1] > 0 and (problem.window_right < 0 or q.shape[1] <= k.shape[1]):
+        return lse  # every row has a key
     return lse.nan_to_num(math.nan, math.inf, math.inf)
 
 

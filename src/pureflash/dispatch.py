@@ -12,8 +12,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from . import backends
-from .backends import NAMES, Backend
+from .backends import NAMES, Backend, devices
 from .errors import BackendError, BuildError, FallbackWarning, InputError
 from .problem import Gradients, Problem, Upstream
 
@@ -80,7 +79,7 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
     names = _ranking(device, problem.backend)
     if problem.q.numel() == 0 or problem.k.numel() == 0:
         return ("torch",)  # there is nothing for a kernel to do
-    if names == NAMES[1:] and not backends.is_hopper(device):
+    if names == NAMES[1:] and not devices.is_hopper(device):
         # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
         from .backends.torch import is_one_fused_call
 
@@ -92,10 +91,10 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
 @functools.cache
 def _ranking(device: torch.device, forced: str) -> tuple[str, ...]:
     if not forced:
-        return tuple(n for n in NAMES if not backends.device_refusal(n, device)) if backends.gpu(device) else ("torch",)
+        return tuple(n for n in NAMES if not devices.device_refusal(n, device)) if devices.gpu(device) else ("torch",)
     if forced not in NAMES:
         raise InputError(f"PUREFLASH_BACKEND is {forced!r}; it must be unset or one of {', '.join(NAMES)}")
-    if reason := backends.device_refusal(forced, device):
+    if reason := devices.device_refusal(forced, device):
         raise BackendError(f"the {forced} backend is forced but cannot serve this call: {reason}")
     return (forced,)
 

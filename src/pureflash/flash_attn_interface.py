@@ -88,7 +88,8 @@ def _flash_attn_varlen_forward(
         raise InputError(f"num_splits is {num_splits}; it must be 0 (automatic) to 128")
     keys = seqused_k, leftpad_k, block_table, alibi_slopes, max_seqlen_q, max_seqlen_k
     scores = dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap
-    return raw.varlen_fwd(q, k, v, cu_seqlens_q, cu_seqlens_k, None, *keys, *scores, return_softmax)
+    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, None, *keys, *scores, return_softmax
+    return raw.varlen_fwd(*arguments)
 
 
 def _flash_attn_backward(

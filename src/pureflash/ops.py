@@ -11,6 +11,7 @@ from .problem import Gradients, Problem, Upstream
 
 # A second copy of the package, imported under another name, must not replace this one's ops.
 NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
+SEEDS = 2**31 - 1  # dropout's two seeds are below this
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _FIELDS = len(Problem._fields)
 _TENSORS = Problem._fields.index("scale")
@@ -60,6 +61,15 @@ def probabilities_op(rows: int, keys: int, *fields: Any) -> Tensor:
 def _(rows: int, keys: int, *fields: Any) -> Tensor:
     problem = Problem(*fields)
     return problem.q.new_empty((problem.batch, problem.q.shape[-2], rows, keys))
+
+
+@torch.library.custom_op(f"{NAMESPACE}::seeds", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def seeds_op(blank: Tensor) -> Tensor:
+    """Inductor would replace `randint`, and lose its checkpoint. A new `blank` keeps two draws from being merged."""
+    return torch.empty_like(blank).random_(SEEDS)
+
+
+seeds_op.register_fake(lambda blank: torch.empty_like(blank))
 
 
 def is_eager(q: Tensor) -> bool:
@@ -129,4 +139,6 @@ class _Attention(torch.autograd.Function):
         _save(ctx, fields, output)
         return output
 
-    backward = staticmethod(_differentiate)
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return _differentiate(ctx, *gradients)

@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pureflash import backends
+from pureflash.backends import devices
 from pureflash.backends.shared.launch import Kernel
 from pureflash.problem import Upstream
 
@@ -29,7 +29,7 @@ class AbsentGpu:
         self.architecture = architecture
         nvidia = architecture.startswith("sm_")
         self.target = GPUTarget("cuda", int(architecture[3:]), 32) if nvidia else GPUTarget("hip", architecture, 64)
-        self.facts = backends.Gpu(divmod(self.target.arch, 10) if nvidia else None, 132, SHARED_MEMORY[architecture])
+        self.facts = devices.Gpu(divmod(self.target.arch, 10) if nvidia else None, 132, SHARED_MEMORY[architecture])
 
     def get_current_target(self):
         return self.target
@@ -63,7 +63,11 @@ def compile_call(backend, architecture, dtype, case):
 
     host = __import__(f"pureflash.backends.{backend}.host", fromlist=["host"])
     problem = Inputs(case, getattr(torch, dtype), "cpu").problem()
-    with mock.patch.object(Kernel, "launch", report), mock.patch.object(host, "gpu", lambda _: gpu.facts), torch.no_grad():
+    with (
+        mock.patch.object(Kernel, "launch", report),
+        mock.patch.object(host, "gpu", lambda _: gpu.facts),
+        torch.no_grad(),
+    ):
         out, lse = host.forward(problem)
         upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
         if not case.page and host.refusal(problem, upstream) is None:

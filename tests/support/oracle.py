@@ -43,8 +43,21 @@ def attend(
     return torch.einsum("hqk,khd->qhd", probabilities, v), lse
 
 
+def rotate(x, cos, sin, interleaved):
+    """x (..., H, D) with its first pairs of channels multiplied, as complex numbers, by cos + i sin (..., pairs)."""
+    pairs = cos.shape[-1]
+    real, imaginary = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    product = torch.complex(x[..., real].double(), x[..., imaginary].double())
+    product = product * torch.complex(cos.double(), sin.double())[..., None, :]
+    result = x.clone()
+    result[..., real], result[..., imaginary] = product.real, product.imag
+    return result
+
+
 def assert_close(name, ours, exact, plain, factor, dtype):
-    """FlashAttention's rule: the worst error is at most `factor` times that of plain PyTorch in `dtype`, plus a floor."""
+    """FlashAttention's rule: the worst error is at most `factor` times plain PyTorch's in `dtype`, plus a floor."""
     assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
     finite = exact.isfinite()
     assert torch.equal(ours[~finite].double(), exact[~finite]), f"{name} differs where it should be infinite"

@@ -1,8 +1,8 @@
 """The forward kernel: persistent and warp-specialised.
 
 One producer warp follows the schedule and feeds Q, K and V through TMA. Each consumer warpgroup owns 64 query rows
-and runs the plain algorithm on them. The overlap comes from there being several: while one is in its softmax, another
-has the tensor cores.
+and runs the plain algorithm on them. The overlap comes from there being several, which take turns: while two are in
+their softmax, the third has the tensor cores.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..shared import softmax
 from ..shared.band import not_left, not_right, query_band, span
 from ..shared.compat import tma_store
-from . import ring, schedule
+from . import ring, schedule, turns
 from .schedule import ROWS
 from .workspace import resume, suspend
 
@@ -71,9 +71,11 @@ def _produce(q_desc, k_desc, v_desc, channels, shape, plan, workspace, C: gl.con
 
 
 @gluon.jit
-def _pass_over(channels, use, blocks):
+def _pass_over(channels, use, blocks, GROUP: gl.constexpr, C: gl.constexpr):
     """Lets key blocks go by that only other warpgroups see."""
     for _ in range(blocks):
+        turns.take(GROUP)
+        turns.give(GROUP, C.groups)
         ring.wait_full(channels.k, use)
         ring.release(channels.k, use)
         ring.wait_full(channels.v, use)
@@ -89,39 +91,46 @@ def _lane_sums(weights):
 
 
 @gluon.jit
-def _by_row(x, matrix):
-    """`x` (rows,), to broadcast over `matrix`."""
-    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)[:, None]
+def _as_rows(x, matrix):
+    """`x` (rows,), with each value in the threads that hold that row of `matrix`."""
+    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
 
 
 @gluon.jit
-def _masked(scores, band, seen, rows, block):
-    if (block < seen.clear_first) | (block >= seen.clear_stop):
-        # Bits 1 and 2 of a column come from the lane. The others are constants, which take no registers.
-        columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        origin, offsets = block * scores.shape[1] + (columns & 6), columns & ~6
-        scores = gl.where(not_right(band, rows[:, None], origin, offsets), scores, -float("inf"))
-        if block < seen.clear_first:
-            scores = gl.where(not_left(band, rows[:, None], origin, offsets), scores, -float("inf"))
+def _task(channels, step):
+    """Consumers read their task again wherever they need it: kept across the main loop, it would spill registers."""
+    return schedule.read(channels.board, ring.slot(channels.q, step))
+
+
+@gluon.jit
+def _masked(scores, band, first_row, block, left_too):
+    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+    # Bits 1 and 2 of a column come from the lane. The others are constants, which take no registers.
+    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    origin, offsets = block * scores.shape[1] + (columns & 6), columns & ~6
+    scores = gl.where(not_right(band, rows, origin, offsets), scores, -float("inf"))
+    if left_too:
+        scores = gl.where(not_left(band, rows, origin, offsets), scores, -float("inf"))
     return scores
 
 
 @gluon.jit
-def _accumulate(acc, weights, v):
-    """acc + weights @ v, in two halves, so that the tensor cores start while the second half's exponentials run."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    HALF: gl.constexpr = weights.shape[1] // 2
-    early, late = weights.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
-    early = gl.convert_layout(early.to(v.dtype), OPERAND, assert_trivial=True)
-    pending = warpgroup_mma(early, v.slice(0, HALF), acc, is_async=True)
-    late = gl.convert_layout(late.to(v.dtype), OPERAND, assert_trivial=True)
-    pending = warpgroup_mma(late, v.slice(HALF, HALF), pending, is_async=True)
-    return warpgroup_mma_wait(0, deps=[pending, early, late])[0]
+def _start_half(scores, v, top, total, acc, scale, OPERAND: gl.constexpr):
+    weights = softmax.weigh(scores, _as_rows(top, scores), scale)
+    total += gl.convert_layout(_lane_sums(weights), total.type.layout, assert_trivial=True)
+    weights = gl.convert_layout(weights.to(v.dtype), OPERAND, assert_trivial=True)
+    return weights, total, warpgroup_mma(weights, v, acc, is_async=True)
 
 
 @gluon.jit
-def _turn(op: gl.constexpr, which: gl.constexpr):
-    gl.inline_asm_elementwise(op + " $1, 256;", "=r,r", [gl.to_tensor(8 + which)], gl.int32, False, 1)
+def _accumulate(scores, v, top, total, acc, scale):
+    """Adds a block to total and acc in two halves: the tensor cores start while the later exponentials still run."""
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    HALF: gl.constexpr = scores.shape[1] // 2
+    early, late = scores.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
+    early, total, pending = _start_half(early, v.slice(0, HALF), top, total, acc, scale, OPERAND)
+    late, total, pending = _start_half(late, v.slice(HALF, HALF), top, total, pending, scale, OPERAND)
+    return total, warpgroup_mma_wait(0, deps=[pending, early, late])[0]
 
 
 @gluon.jit
@@ -132,17 +141,17 @@ def _consume(out_desc, lse_ptr, channels, shape, height, workspace, GROUP: gl.co
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
     band = query_band(shape.len_q, shape.len_k, shape.window_left, shape.window_right)
     step, use = gl.to_tensor(0), gl.to_tensor(0)
-    if C.turn and GROUP == C.groups - 1:
-        _turn("bar.arrive", 0)
+    if C.groups - 1 == GROUP:
+        turns.give(GROUP, C.groups)
     ring.wait_full(channels.q, step)
-    task = schedule.read(channels.board, ring.slot(channels.q, step))
+    task = _task(channels, step)
     while tl.condition(task.batch >= 0, disable_licm=True):  # hoisted addresses would spill
         row = task.row + GROUP * ROWS
         stop_use = use + task.stop - task.first
         if (row >= 0) & (height > GROUP):
             seen = span(band, row, row + ROWS, C.block_n)
             first = gl.minimum(gl.maximum(seen.first, task.first), task.stop)
-            use = _pass_over(channels, use, first - task.first)
+            use = _pass_over(channels, use, first - task.first, GROUP, C)
 
             q = ring.matrix(channels.q, step, GROUP)
             top = gl.full([ROWS], -float("inf"), gl.float32, rows.type.layout)
@@ -153,44 +162,42 @@ def _consume(out_desc, lse_ptr, channels, shape, height, workspace, GROUP: gl.co
 
             for block in tl.range(first, gl.minimum(seen.stop, task.stop), disable_licm=True):
                 ring.wait_full(channels.k, use)
-                if C.turn:
-                    _turn("bar.sync", GROUP)
+                turns.take(GROUP)
                 keys = ring.matrix(channels.k, use).permute((1, 0))
                 pending = warpgroup_mma(q, keys, no_scores, use_acc=False, is_async=True)
-                if C.peek:
-                    ring.wait_full(channels.v, use)
                 scores = warpgroup_mma_wait(0, deps=[pending])
-                if C.turn:
-                    _turn("bar.arrive", (GROUP + 1) % C.groups)
+                turns.give(GROUP, C.groups)
                 ring.release(channels.k, use)
-                if not C.peek:
-                    ring.wait_full(channels.v, use)
-                scores = _masked(scores, band, seen, row + rows, block)
-                weights, top, shrink = softmax.advance(scores, top, shape.scale)
-                total = total * _by_row(shrink, total) + _lane_sums(weights)
-                acc = _accumulate(acc * _by_row(shrink, acc), weights, ring.matrix(channels.v, use))
+                # A wait here, not before its use, also keeps ptxas from sinking the two lines above into the softmax.
+                ring.wait_full(channels.v, use)
+                if (block < seen.clear_first) | (block >= seen.clear_stop):
+                    first_row = row
+                    scores = _masked(scores, band, first_row, block, block < seen.clear_first)
+                top, shrink = softmax.advance(scores, top, shape.scale)
+                total, acc = total * _as_rows(shrink, total)[:, None], acc * _as_rows(shrink, acc)[:, None]
+                total, acc = _accumulate(scores, ring.matrix(channels.v, use), top, total, acc, shape.scale)
                 ring.release(channels.v, use)
                 use += 1
 
-            task = schedule.read(channels.board, ring.slot(channels.q, step))  # cheaper than keeping it in registers
+            task = _task(channels, step)
             row = task.row + GROUP * ROWS
             if task.suspends != 0:
                 suspend(workspace, gl.program_id(0) * C.groups + GROUP, top, total, acc)
             else:
                 norm, lse = softmax.conclude(top, gl.convert_layout(gl.sum(total, 1), top.type.layout), shape.scale)
-                q.store((acc * _by_row(norm, acc)).to(q.dtype))
+                q.store((acc * _as_rows(norm, acc)[:, None]).to(q.dtype))
                 fence_async_shared()
                 tma_store(out_desc, [task.batch, row, task.head, 0], ring.box(channels.q, step, GROUP))
                 lse_at = (task.batch * shape.heads + task.head).to(gl.int64) * shape.len_q + row
                 gl.store(lse_ptr + lse_at + rows, lse, row + rows < shape.len_q)
-        use = _pass_over(channels, use, stop_use - use)
+        use = _pass_over(channels, use, stop_use - use, GROUP, C)
         tma.store_wait(0)
         ring.release(channels.q, step)
         step += 1
         ring.wait_full(channels.q, step)
-        task = schedule.read(channels.board, ring.slot(channels.q, step))
-    if C.turn and GROUP == 0:
-        _turn("bar.sync", 0)
+        task = _task(channels, step)
+    if GROUP == 0:
+        turns.take(GROUP)
 
 
 @gluon.jit

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ...problem import Gradients, Problem, Upstream
-from .. import gpu
-from ..shared.launch import Descriptor, Kernel, Wide
+from ..devices import gpu
+from ..shared.launch import Kernel, Wide
 from ..shared.operands import aligned, block_dim, trimmed
 from . import schedule, workspace
 from .forward_kernel import Shape, hopper_forward
@@ -26,16 +26,26 @@ class ForwardVariant:
     block_n: int = 128
     groups: int = 3
     q_stages: int = 2
-    turn: bool = False
-    peek: bool = False
 
     def options(self) -> dict[str, Any]:
         return {"num_warps": 4, "maxnreg": 128, "enable_fp_fusion": True}
 
+    def boxes(self) -> tuple[tuple[int, ...], ...]:
+        rows, keys = (1, 64, 1, self.block_d), (1, self.block_n, 1, self.block_d)
+        return rows, keys, keys, rows
+
 
 @functools.cache
-def forward_variant(dtype: torch.dtype, block_d: int) -> ForwardVariant:
+def _forward_variant(dtype: torch.dtype, block_d: int) -> ForwardVariant:
     return ForwardVariant(dtype, block_d, stages=256 // block_d)
+
+
+@functools.cache
+def _setup(device: torch.device, dtype: torch.dtype, dim: int, dim_v: int) -> tuple[ForwardVariant, int]:
+    """(the variant, the GPU's processors), in one look-up."""
+    facts = gpu(device)
+    assert facts is not None
+    return _forward_variant(dtype, block_dim(max(dim, dim_v), 64)), facts.processors
 
 
 def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
@@ -60,9 +70,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     batch, len_q, heads, dim = q.shape
     _, len_k, key_heads, dim_v = v.shape
     left, right, device = problem.window_left, problem.window_right, q.device
-    variant = forward_variant(q.dtype, block_dim(max(dim, dim_v), 64))
-    facts = gpu(device)
-    assert facts is not None
+    variant, processors = _setup(device, q.dtype, dim, dim_v)
     programs, plan = schedule.plan(
         batch * heads,
         len_q,
@@ -70,20 +78,18 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         not (0 <= left < len_k - 1 or 0 <= right < len_q - 1),
         2 * len_k * (dim + dim_v) * key_heads // heads + 1,
         variant.groups,
-        facts.processors,
+        processors,
     )
-    out = q.new_empty((batch, len_q, heads, dim_v))
-    lse = q.new_empty((batch, heads, len_q), dtype=torch.float32)
+    out = q.new_empty(batch, len_q, heads, dim_v)
+    lse = q.new_empty(batch, heads, len_q, dtype=torch.float32)
     space = _NO_WORKSPACE
     if plan.rounds * programs < plan.all_heads * plan.row_tiles:
         records = programs * variant.groups if plan.share else 0
-        memory = q.new_empty(workspace.size(records, variant.block_d), dtype=torch.uint8)
+        memory = torch.UntypedStorage(workspace.size(records, variant.block_d), device=device)
         space = workspace.Workspace(Wide(memory.data_ptr()), workspace.MARK)
-    rows, keys = (1, 64, 1, variant.block_d), (1, variant.block_n, 1, variant.block_d)
     shape = Shape(len_q, len_k, heads, heads // key_heads, left, right, problem.scale)
-    descriptors = Descriptor(q, rows), Descriptor(k, keys), Descriptor(v, keys), Descriptor(out, rows)
-    FORWARD.launch(device, programs, (*descriptors, lse, shape, plan, space), variant)
-    return trimmed(out, problem.v.shape[-1]), lse
+    FORWARD.launch(device, programs, (q, k, v, out, lse, shape, plan, space), variant)
+    return (out if v is problem.v else trimmed(out, problem.v.shape[-1])), lse
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

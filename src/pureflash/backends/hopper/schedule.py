@@ -111,8 +111,8 @@ def next_task(step, schedule, heads, band, workspace, BLOCK_N: gl.constexpr):
         row,
         gl.maximum(seen.first, part_first),
         gl.minimum(seen.stop, part_stop),
-        (part_first > 0).to(gl.int32),
-        (part_stop < blocks).to(gl.int32),
+        gl.where(part_first > 0, 1, 0),
+        gl.where(part_stop < blocks, 1, 0),
     )
 
 

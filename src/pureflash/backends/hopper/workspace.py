@@ -16,8 +16,8 @@ from ..shared.launch import Wide
 
 MARK = Wide(2**62 + secrets.randbits(61))
 COUNTER_BYTES = gl.constexpr(128)
-# A warpgroup's record: the flag, its 64 tops, its 64 x 4 lane totals, then its accumulator.
-TOP_AT, TOTAL_AT, ACC_AT = gl.constexpr(128), gl.constexpr(384), gl.constexpr(1408)
+# A warpgroup's record: the flag, each thread's two totals and two tops, then the accumulator.
+SUMS_AT, ACC_AT = gl.constexpr(128), gl.constexpr(128 + 128 * 16)
 
 
 class Workspace(NamedTuple):
@@ -49,23 +49,39 @@ def _record(workspace, index, acc):
 
 
 @gluon.jit
-def _cells(address, x):
-    """Pointers for `x`, row by row."""
+def _cells(address, COUNT: gl.constexpr):
+    """Each thread has four adjacent floats of every 512."""
     base = gl.multiple_of(address.to(gl.pointer_type(gl.float32)), 16)
-    if len(x.shape) == 1:
-        return base + gl.arange(0, x.shape[0], x.type.layout)
-    else:
-        rows = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))
-        columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))
-        return base + (rows[:, None] * x.shape[1] + columns[None, :])
+    return base + gl.arange(0, COUNT, gl.BlockedLayout([4], [32], [4], [0]))
+
+
+@gluon.jit
+def _store(address, x):
+    """Stores (64, n) in the tensor cores' layout, in the order that moves nothing between threads."""
+    cells = _cells(address, x.numel)
+    # Rows are (warp, register, lane) and columns (register, lane, register).
+    x = x.reshape([4, 2, 8, x.shape[1] // 8, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([x.numel])
+    gl.store(cells, gl.convert_layout(x, cells.type.layout, assert_trivial=True))
+
+
+@gluon.jit
+def _load(address, like):
+    x = gl.load(_cells(address, like.numel), cache_modifier=".cg")
+    x = x.reshape([like.shape[1] // 8, 4, 8, 4, 2, 2]).permute(1, 4, 2, 0, 3, 5).reshape(like.shape)
+    return gl.convert_layout(x, like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _sums(top, total):
+    top = gl.convert_layout(top, gl.SliceLayout(1, total.type.layout), assert_trivial=True)
+    return gl.join(total, gl.broadcast(top[:, None], total)[0]).reshape([64, 8])
 
 
 @gluon.jit
 def suspend(workspace, index, top, total, acc):
     record = _record(workspace, index, acc)
-    gl.store(_cells(record + TOP_AT, top), top)
-    gl.store(_cells(record + TOTAL_AT, total), total)
-    gl.store(_cells(record + ACC_AT, acc), acc)
+    _store(record + SUMS_AT, _sums(top, total))
+    _store(record + ACC_AT, acc)
     barrier()  # one thread sets the flag for all four warps
     gl.atomic_xchg(record.to(gl.pointer_type(gl.int64)), workspace.mark, sem="release")
 
@@ -77,8 +93,9 @@ def resume(workspace, index, top, total, acc):
     flag = record.to(gl.pointer_type(gl.int64))
     while gl.atomic_cas(flag, workspace.mark, workspace.mark * 0, sem="acquire") != workspace.mark:
         pass
+    totals, tops = _load(record + SUMS_AT, _sums(top, total)).reshape([64, 4, 2]).split()
     return (
-        gl.load(_cells(record + TOP_AT, top), cache_modifier=".cg"),
-        gl.load(_cells(record + TOTAL_AT, total), cache_modifier=".cg"),
-        gl.load(_cells(record + ACC_AT, acc), cache_modifier=".cg"),
+        gl.convert_layout(gl.max(tops, 1), top.type.layout, assert_trivial=True),
+        gl.convert_layout(totals, total.type.layout, assert_trivial=True),
+        _load(record + ACC_AT, acc),
     )

@@ -6,17 +6,18 @@ This is the one module that relies on Triton's internals.
 """
 
 import dataclasses
+import inspect
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, NewType, Protocol
+from typing import Any, NewType, Protocol
 
 import torch
 import triton
 from torch import Tensor
 
 from ...errors import BuildError
-from .. import interpreting
+from ..devices import interpreting
 
 # Annotations for the fields of a kernel's argument records. A plain `int` has 32 bits.
 Wide = NewType("Wide", int)
@@ -31,19 +32,50 @@ class Variant(Protocol):
     def options(self) -> dict[str, Any]:
         """For Triton's compiler."""
 
+    def boxes(self) -> tuple[tuple[int, ...], ...]:
+        """The kernel gets its first tensors as TMA descriptors, one for each of these block shapes."""
 
-class Descriptor:
-    """A tensor for TMA. It has the attributes that Triton's launcher reads, without its descriptor's checks."""
 
-    __slots__ = ("base", "block_shape", "shape", "strides")
-    padding = "zero"
-    round_f32_to_tf32 = False
+Runner = Callable[[int, tuple[Any, ...]], None]  # (programs, arguments)
 
-    def __init__(self, base: Tensor, block_shape: tuple[int, ...]) -> None:
-        self.base = base
-        self.shape = base.shape
-        self.strides = base.stride()
-        self.block_shape = block_shape
+
+class Kernel:
+    """A `@triton.jit` or `@gluon.jit` function with its compiled variants."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self._interpreted = interpreting()
+        self._runners: dict[tuple[Variant, torch.device], Runner] = {}
+        self._failures: dict[tuple[Variant, torch.device], str] = {}
+        self._lock = threading.Lock()
+
+    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
+        """Runs on the current stream of `device`. Raises `BuildError` only if nothing was launched."""
+        (self._runners.get((variant, device)) or self._load(device, arguments, variant))(programs, arguments)
+
+    def compile(self, arguments: tuple[Any, ...], variant: Variant) -> Any:
+        """Compiles for Triton's active target, through its cache on disk."""
+        descriptors = list(map(_descriptor, arguments, variant.boxes()))
+        stand_ins = *descriptors, *map(_stand_in, arguments[len(descriptors) :]), _constants(variant)
+        return self.function.run(*stand_ins, grid=(1,), warmup=True, **variant.options())
+
+    def _load(self, device: torch.device, arguments: tuple[Any, ...], variant: Variant) -> Runner:
+        if self._interpreted:
+            return lambda programs, arguments: self.function[(programs,)](*arguments, _constants(variant))
+        key = (variant, device)
+        with self._lock, torch.get_device_module(device).device(device):
+            if key in self._failures:
+                raise BuildError(self._failures[key])
+            try:
+                runner = _runner(self.compile(arguments, variant), device, len(variant.boxes()))
+                runner(0, arguments)  # launches nothing, but fails if this Triton's launcher is not as we know it
+            except Exception as error:
+                if isinstance(error, MemoryError) or _NOT_A_BUILD_FAULT.search(str(error)):
+                    raise
+                self._failures[key] = _cause(error)
+                raise BuildError(self._failures[key]) from error
+            self._runners[key] = runner
+        return runner
 
 
 @dataclasses.dataclass
@@ -55,21 +87,23 @@ class _Pointer:
         return self.address
 
 
-def stand_in(value: Any, annotation: Any = None) -> Any:
+def _stand_in(value: Any, annotation: Any = None) -> Any:
     """A value of the same type to Triton, with nothing to specialise on."""
-    if isinstance(value, Descriptor):
-        from triton.experimental.gluon.language import NVMMASharedLayout
-        from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-
-        layout = NVMMASharedLayout(128, 8 * value.base.element_size(), rank=len(value.shape))
-        return TensorDescriptor.from_tensor(value.base, list(value.block_shape), layout)
     if isinstance(value, Tensor):
         return _Pointer(value.dtype, 16 if annotation is Aligned else 1)
     if isinstance(value, tuple):
-        return type(value)(*map(stand_in, value, type(value).__annotations__.values()))
+        return type(value)(*map(_stand_in, value, type(value).__annotations__.values()))
     if isinstance(value, int):
         return 2**40 + 1 if annotation is Wide else 3
     return value
+
+
+def _descriptor(x: Tensor, box: tuple[int, ...]) -> Any:
+    from triton.experimental.gluon.language import NVMMASharedLayout
+    from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+    swizzle = min(box[-1] * x.element_size(), 128)
+    return TensorDescriptor.from_tensor(x, list(box), NVMMASharedLayout(swizzle, 8 * x.element_size(), rank=x.dim()))
 
 
 def _constants(variant: Any) -> Any:
@@ -77,72 +111,60 @@ def _constants(variant: Any) -> Any:
     return type(variant)(*map(triton.language.constexpr, vars(variant).values()))
 
 
-class _Loaded(NamedTuple):
-    run: Callable[..., None]
-    function: Any
-    metadata: Any
-    current_device: Callable[[], int]
-    current_stream: Callable[[int], int]
+def _runner(compiled: Any, device: torch.device, descriptors: int) -> Runner:
+    compiled._init_handles()
+    driver, index = triton.runtime.driver.active, device.index
+    current_device, current_stream = driver.get_current_device, driver.get_current_stream
+    start = _with_descriptors(compiled) if descriptors else _plain(compiled)
 
-
-class Kernel:
-    """A `@triton.jit` or `@gluon.jit` function with its compiled variants."""
-
-    def __init__(self, function: Any) -> None:
-        self.function = function
-        self._interpreted = interpreting()
-        self._loaded: dict[tuple[Variant, torch.device], _Loaded] = {}
-        self._failures: dict[tuple[Variant, torch.device], str] = {}
-        self._lock = threading.Lock()
-
-    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
-        """Runs on the current stream of `device`. Raises `BuildError` only if nothing was launched."""
-        loaded = self._loaded.get((variant, device))
-        if loaded is None:
-            self._launch_first(device, programs, arguments, variant)
-        elif loaded.current_device() == device.index:
-            _run(loaded, device, programs, arguments, variant)
+    def run(programs: int, arguments: tuple[Any, ...]) -> None:
+        if current_device() == index:
+            start(programs, current_stream(index), arguments)
         else:
             with torch.get_device_module(device).device(device):
-                _run(loaded, device, programs, arguments, variant)
+                start(programs, current_stream(index), arguments)
 
-    def compile(self, arguments: tuple[Any, ...], variant: Variant) -> Any:
-        """Compiles for Triton's active target, through its cache on disk."""
-        stand_ins = map(stand_in, arguments)
-        return self.function.run(*stand_ins, _constants(variant), grid=(1,), warmup=True, **variant.options())
-
-    def _launch_first(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
-        if self._interpreted:
-            self.function[(programs,)](*arguments, _constants(variant))
-            return
-        key = (variant, device)
-        with self._lock, torch.get_device_module(device).device(device):
-            if key in self._failures:
-                raise BuildError(self._failures[key])
-            try:
-                compiled = self.compile(arguments, variant)
-                compiled._init_handles()
-                driver = triton.runtime.driver.active
-                loaded = _Loaded(
-                    compiled.run,
-                    compiled.function,
-                    compiled.packed_metadata,
-                    driver.get_current_device,
-                    driver.get_current_stream,
-                )
-                _run(loaded, device, 0, arguments, variant)  # launches nothing, but fails under an unknown launcher
-            except Exception as error:
-                if isinstance(error, MemoryError) or _NOT_A_BUILD_FAULT.search(str(error)):
-                    raise
-                self._failures[key] = _cause(error)
-                raise BuildError(self._failures[key]) from error
-            self._loaded[key] = loaded
-            _run(loaded, device, programs, arguments, variant)
+    return run
 
 
-def _run(loaded: _Loaded, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
-    run, function, metadata, _, current_stream = loaded
-    run(programs, 1, 1, current_stream(device.index), function, metadata, None, None, None, *arguments, variant)
+def _plain(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
+    run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+    return lambda programs, stream, arguments: run(programs, 1, 1, stream, *fixed, *arguments, None)
+
+
+def _with_descriptors(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
+    """Calls the C launcher itself. The Python round it spends 6 µs a call on finding and encoding descriptors."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    launcher, utils, metadata = compiled.run, triton.runtime.driver.active.utils, compiled.packed_metadata
+    launch = inspect.getclosurevars(launcher.launch).nonlocals["launcher"]
+    encode = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
+    formats = [
+        (meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]], meta["block_size"])
+        for meta in compiled.metadata.tensordesc_meta
+    ]
+    count, shared_launcher = len(formats), hasattr(launcher, "arg_annotations")  # from Triton 3.7
+    fixed: tuple[Any, ...] = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
+    if shared_launcher:
+        fixed += (metadata, None, None, None, None, None, launcher.arg_annotations, launcher.kernel_signature)
+    else:
+        fixed += (None, None, metadata, None, None, None)
+
+    def start(programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
+        flat = []
+        for x, (swizzle, size, kind, box) in zip(arguments, formats, strict=False):
+            shape, strides = x.shape, x.stride()
+            flat.append(encode(x.data_ptr(), swizzle, size, kind, box, shape, strides, 0))
+            flat += shape
+            flat += strides
+        flat += arguments[count:]
+        flat.append(None)
+        if shared_launcher:
+            launch(programs, 1, 1, stream, *fixed, flat)
+        else:
+            launch(programs, 1, 1, stream, *fixed, *flat)
+
+    return start
 
 
 def _cause(error: BaseException) -> str:

@@ -66,7 +66,7 @@ def _clamp(x, low, high):
 
 @triton.jit
 def _boundary(cu_seqlens, size, rows, index):
-    """Where packed sequence `index` starts. The rows before the first and after the last are sequences -1 and `size`."""
+    """Where packed sequence `index` starts. The rows before and after all others are sequences -1 and `size`."""
     offset = tl.load(cu_seqlens + _clamp(index, 0, size))
     return tl.where(index < 0, 0, tl.where(index > size, rows, _clamp(offset, 0, rows)))
 

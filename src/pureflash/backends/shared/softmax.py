@@ -22,7 +22,7 @@ def _exponent(top, scale):
     """
     factor = scale * LOG2_E
     exact = (factor.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
-    factor = tl.where(tl.abs(top) < HUGE / factor, factor, exact)
+    factor = tl.where(tl.abs(top * factor) < HUGE, factor, exact)
     return factor, top * factor
 
 
@@ -33,12 +33,15 @@ def _finite(top):
 
 @triton.jit
 def advance(scores, top, scale):
-    """Takes in a block: its weights, the new top, and the factor by which all earlier sums shrink."""
+    """Takes in a block. Returns the new top, and the factor by which all earlier sums shrink."""
     new_top = tl.maximum(top, tl.max(scores, 1))
-    base = _finite(new_top)
-    factor, offset = _exponent(base, scale)
-    weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
-    return weights, new_top, tl.exp2((top - base) * (scale * LOG2_E))
+    return new_top, tl.exp2((top - _finite(new_top)) * (scale * LOG2_E))
+
+
+@triton.jit
+def weigh(scores, top, scale):
+    factor, offset = _exponent(_finite(top), scale)
+    return tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
 
 
 @triton.jit
@@ -61,7 +64,7 @@ def with_sink(norm, lse, sink):
 
 @triton.jit
 def recomputed(scores, lse):
-    """The probabilities, for the backward pass, from scaled scores and an LSE that is +inf for a row with no key.
+    """The probabilities, for the backward pass, from scaled scores and the LSE.
 
     The top score must round as it did within the LSE, so the kernel is compiled without fusing the scale's product into
     this difference. The minimum keeps a difference in the last bit of a huge score from overflowing.

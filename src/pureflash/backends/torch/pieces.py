@@ -17,7 +17,7 @@ class Run(NamedTuple):
     """Consecutive sequences that have the same lengths, and so form a dense batch."""
 
     first: int
-    count: int
+    size: int
     len_q: int
     len_k: int
     start_q: int = 0  # packed rows before the run
@@ -64,7 +64,7 @@ class Piece(NamedTuple):
     def of_queries(self, x: Tensor) -> Tensor:
         run = self.run
         if self.problem.cu_seqlens_q is not None:
-            x = x.narrow(0, run.start_q, run.count * run.len_q).unflatten(0, (run.count, run.len_q))
+            x = x.narrow(0, run.start_q, run.size * run.len_q).unflatten(0, (run.size, run.len_q))
         return x[_slice(self.sequences, -run.first), _slice(self.rows), _slice(self.heads)].transpose(1, 2)
 
     def of_keys(self, x: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class Piece(NamedTuple):
             gathered = x[:, :, heads][pages].flatten(1, 2)
             return gathered.narrow(1, keys.start - first_page * size, len(self.keys)).transpose(1, 2)
         if self.problem.cu_seqlens_q is not None:
-            x = x.narrow(0, run.start_k, run.count * run.room_k).unflatten(0, (run.count, run.room_k))
+            x = x.narrow(0, run.start_k, run.size * run.room_k).unflatten(0, (run.size, run.room_k))
         return x[_slice(self.sequences, -run.first), keys, heads].transpose(1, 2)
 
     def of_scores(self, x: Tensor) -> Tensor:
@@ -111,7 +111,7 @@ def pieces(problem: Problem) -> Iterator[Piece]:
         return
     runs = [Run(0, q.shape[0], q.shape[1], k.shape[1])] if problem.cu_seqlens_q is None else _packed_runs(problem)
     for run in () if nothing else runs:
-        sequences = range(run.first, run.first + run.count)
+        sequences = range(run.first, run.first + run.size)
         piece = Piece(problem, run, sequences, range(k.shape[-2]), range(run.len_q), range(run.len_k)).trimmed()
         if piece.rows and piece.keys:
             yield piece
@@ -140,7 +140,7 @@ def _packed_runs(problem: Problem) -> list[Run]:
         _check_extent(problem, run, None if pages is None else pages[b])
         last = runs[-1] if runs else None
         if last and (last.len_q, last.len_k, last.room_k, last.leftpad_k) == (run.len_q, run.len_k, room, pad):
-            runs[-1] = last._replace(count=last.count + 1)
+            runs[-1] = last._replace(size=last.size + 1)
         else:
             runs.append(run)
     return runs

@@ -56,3 +56,6 @@ class Variant:
 
     def options(self) -> dict[str, Any]:
         return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fusion}
+
+    def boxes(self) -> tuple[tuple[int, ...], ...]:
+        return ()

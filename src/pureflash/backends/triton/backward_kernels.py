@@ -14,9 +14,12 @@ from . import blocks
 
 
 @triton.jit
-def _load_lse(pointers, inside):
-    lse = tl.load(pointers, inside, float("inf"))
-    return tl.where(lse == -float("inf"), float("inf"), lse)
+def _weights(products, lse, call, sequence, head, rows, keys):
+    """(the probabilities, the softcap's derivative), before the window hides any."""
+    scores, derivative = altered(products, call.how, sequence, head, rows, keys)
+    if call.how.mask.ptr is not None:  # it may hide a whole row
+        lse = tl.where(lse == -float("inf"), float("inf"), lse)
+    return softmax.recomputed(scores, lse), derivative
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def portable_dq(call, out, dout, dq, lse_ptr, dlse_ptr, delta_ptr, dmask, C: tl.
     if dlse_ptr is not None:
         delta -= tl.load(dlse_ptr + at, inside, 0.0)
     tl.store(delta_ptr + at, delta, inside)
-    lse = _load_lse(lse_ptr + at, inside)
+    lse = tl.load(lse_ptr + at, inside, 0.0)
     q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, True, C)
     acc = tl.zeros([C.block_m, C.block_d], tl.float32)
     for EDGE in tl.static_range(2):
@@ -63,8 +66,7 @@ def portable_dq(call, out, dout, dq, lse_ptr, dlse_ptr, delta_ptr, dmask, C: tl.
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)
             products = tl.dot(q, tl.trans(k), input_precision=C.precision)
             dweights = tl.dot(do, tl.trans(v), input_precision=C.precision)
-            scores, derivative = altered(products, call.how, sequence, head, rows[:, None], keys)
-            weights = softmax.recomputed(scores, lse[:, None])
+            weights, derivative = _weights(products, lse[:, None], call, sequence, head, rows[:, None], keys)
             if EDGE:
                 weights = tl.where(visible(band, rows[:, None], first_key, offsets), weights, 0.0)
             dscores = _score_gradient(weights, dweights, delta[:, None], call, sequence, head, rows[:, None], keys)
@@ -77,7 +79,7 @@ def portable_dq(call, out, dout, dq, lse_ptr, dlse_ptr, delta_ptr, dmask, C: tl.
 
 @triton.jit
 def portable_dkdv(call, dout, dk, dv, lse_ptr, delta_ptr, C: tl.constexpr):
-    """Works on transposed scores: keys are the rows. Unused rows of k and v get zeros."""
+    """Works on transposed scores: keys are the rows. Unused keys get zeros. dk or dv may be None."""
     key_head, tile = blocks.place(call.key_heads, False)
     index, first_slot = locate(tile, call.batch.cu_seqlens_k, call.batch.size, call.batch.rows_k, C.block_n)
     sequence = sequence_at(call.batch, index)
@@ -91,29 +93,36 @@ def portable_dkdv(call, dout, dk, dv, lse_ptr, delta_ptr, C: tl.constexpr):
     v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, True, C)
     dk_acc = tl.zeros([C.block_n, C.block_d], tl.float32)
     dv_acc = tl.zeros([C.block_n, C.block_dv], tl.float32)
-    for member in range(group):
-        head = key_head * group + member
-        at = blocks.row_offset(call, sequence, head)
-        for EDGE in tl.static_range(2):
-            for n in range(blocks.count_blocks(seen, EDGE)):
-                first_row = blocks.nth_block(seen, n, EDGE) * C.block_m
-                rows = first_row + offsets
-                q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, EDGE, C)
-                do = blocks.load_queries(dout, sequence, head, first_row, C.block_dv, EDGE, C)
-                lse = _load_lse(lse_ptr + at + rows, rows < sequence.len_q)
+    for EDGE in tl.static_range(2):
+        count = blocks.count_blocks(seen, EDGE)
+        for n in range(group * count):
+            head = key_head * group + n // count
+            at = blocks.row_offset(call, sequence, head)
+            first_row = blocks.nth_block(seen, n % count, EDGE) * C.block_m
+            rows = first_row + offsets
+            q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, EDGE, C)
+            do = blocks.load_queries(dout, sequence, head, first_row, C.block_dv, EDGE, C)
+            if EDGE:
+                lse = tl.load(lse_ptr + at + rows, rows < sequence.len_q, 0.0)
                 delta = tl.load(delta_ptr + at + rows, rows < sequence.len_q, 0.0)
-                products = tl.dot(k, tl.trans(q), input_precision=C.precision)
-                scores, derivative = altered(products, call.how, sequence, head, rows[None, :], keys)
-                weights = softmax.recomputed(scores, lse[None, :])
-                if EDGE:
-                    weights = tl.where(visible(band, keys, first_row, offsets[None, :]), weights, 0.0)
+            else:
+                lse, delta = tl.load(lse_ptr + at + rows), tl.load(delta_ptr + at + rows)
+            products = tl.dot(k, tl.trans(q), input_precision=C.precision)
+            weights, derivative = _weights(products, lse[None, :], call, sequence, head, rows[None, :], keys)
+            if EDGE:
+                weights = tl.where(visible(band, keys, first_row, offsets[None, :]), weights, 0.0)
+            if dv is not None:
                 survivors = blocks.dropped_out(weights, call, sequence, head, rows[None, :], keys)
                 dv_acc = tl.dot(survivors.to(do.dtype), do, dv_acc, input_precision=C.precision)
+            if dk is not None:
                 dweights = tl.dot(v, tl.trans(do), input_precision=C.precision)
                 dscores = _score_gradient(weights, dweights, delta[None, :], call, sequence, head, rows[None, :], keys)
                 dk_acc = tl.dot((dscores * derivative).to(q.dtype), q, dk_acc, input_precision=C.precision)
 
     used = (keys >= 0) & (keys < sequence.len_k)
-    dk_acc, dv_acc = tl.where(used, dk_acc * call.how.scale, 0.0), tl.where(used, dv_acc * call.dropout.gain, 0.0)
-    blocks.store(dk, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dk_acc)
-    blocks.store(dv, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dv_acc)
+    if dk is not None:
+        dk_acc = tl.where(used, dk_acc * call.how.scale, 0.0)
+        blocks.store(dk, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dk_acc)
+    if dv is not None:
+        dv_acc = tl.where(used, dv_acc * call.dropout.gain, 0.0)
+        blocks.store(dv, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dv_acc)

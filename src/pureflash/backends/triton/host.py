@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...problem import Gradients, Problem, Upstream
-from .. import gpu, interpreting
+from ..devices import gpu, interpreting
 from ..shared.launch import Aligned, Kernel, Wide
 from ..shared.operands import aligned, block_dim, trimmed
 from ..shared.scores import alterations, broadcast
@@ -49,9 +49,11 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     variant = _variant(problem, call, sizes.dq, False, dlse, dmask)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
     DQ.launch(device, programs, (call, out, dout, _strided(dq), lse, dlse, delta, broadcast(dmask)), variant)
-    variant = _variant(problem, call, sizes.dkdv, False)
-    programs = call.key_heads * count_tiles(call.batch, call.batch.rows_k, variant.block_n)
-    DKDV.launch(device, programs, (call, dout, _strided(dk), _strided(dv), lse, delta), variant)
+    for parts in ((dk, None), (None, dv)) if sizes.apart else ((dk, dv),):
+        variant = _variant(problem, call, sizes.dkdv, False, *parts)
+        programs = call.key_heads * count_tiles(call.batch, call.batch.rows_k, variant.block_n)
+        results = (None if x is None else _strided(x) for x in parts)
+        DKDV.launch(device, programs, (call, dout, *results, lse, delta), variant)
 
     if dmask is not None and problem.mask is not None:
         dmask = dmask.sum_to_size(problem.mask.shape).to(problem.mask.dtype)

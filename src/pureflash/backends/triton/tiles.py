@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .. import Gpu
+from ..devices import Gpu
 
 
 class Tile(NamedTuple):
@@ -16,17 +16,18 @@ class Tiles(NamedTuple):
     forward: Tile
     dq: Tile
     dkdv: Tile
+    apart: bool  # dk and dv get a launch each, because both sums do not fit in the registers
 
 
 def _table(rows: dict[int, tuple[tuple[int, int, int, int], ...]]) -> dict[int, Tiles]:
-    return {width: Tiles(*(Tile(*tile) for tile in tiles)) for width, tiles in rows.items()}
+    return {width: Tiles(Tile(*a), Tile(*b), Tile(*c), apart=width >= 256) for width, (a, b, c) in rows.items()}
 
 
 # For 16-bit types, by head size. The fastest found on an H100 at lengths 1k to 16k.
 _HOPPER = _table({
-    64: ((128, 64, 8, 3), (128, 64, 8, 3), (64, 128, 8, 3)),
-    128: ((128, 128, 8, 3), (128, 64, 8, 3), (64, 128, 8, 2)),
-    256: ((128, 64, 8, 2), (128, 32, 8, 2), (64, 64, 8, 2)),
+    64: ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
+    256: ((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3)),
     512: ((32, 32, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
 })  # fmt: skip
 # Chosen to fit 99 KB, as on sm_86, and not timed.

@@ -1,0 +1,1 @@
+from pureflash.rotary import *  # noqa: F403

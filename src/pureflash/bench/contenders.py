@@ -1,0 +1,144 @@
+"""Ours and the peers, each made ready to run one workload."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checks, dispatch, fa2
+from ..problem import Upstream
+from .workloads import Inputs, Workload
+
+OURS = "pureflash"
+Timed = Callable[[], Any]
+# Prepares what is not timed. It raises if the contender is missing or does not take the workload.
+Contender = Callable[[Workload, Inputs], Timed]
+aten: Any = torch.ops.aten
+
+
+def calling(function: Callable[..., Any]) -> Contender:
+    """For `function(q, k, v, **options)`, which returns the output or a tuple that starts with it."""
+
+    def prepare(workload: Workload, inputs: Inputs) -> Timed:
+        return _timed(functools.partial(function, **inputs.options), inputs[:3], inputs.dout)
+
+    return prepare
+
+
+def lineup(device: torch.device) -> dict[str, Contender]:
+    """Ours first, then the baseline."""
+    if device.type != "cuda":
+        return {OURS: _from_module(lambda: fa2), "torch-sdpa": _sdpa}
+    return {
+        OURS: _from_module(lambda: fa2),
+        "torch-fa2": calling(_torch_fa2),
+        "torch-cudnn": calling(_torch_cudnn),
+        "fa2": _from_module(lambda: _peer("flash_attn")),
+        "fa3": _from_module(lambda: _peer("flash_attn_interface", "fa3_fwd_interface")),
+        "fa4": _from_module(lambda: _peer("flash_attn.cute"), no_limit=None),
+    }
+
+
+def serving_backend(workload: Workload, inputs: Inputs) -> str:
+    options = inputs.options
+    packing = checks.Packing(options["cu_seqlens_q"], options["cu_seqlens_k"]) if workload.packed else None
+    window = options.get("window_size", (-1, -1))
+    problem = checks.describe(
+        *inputs[:3], packing, 0.0, None, workload.causal, window, 0.0, None, workload.deterministic
+    )
+    name, (out, lse) = dispatch.serve(problem, None)
+    return (
+        name if inputs.dout is None else dispatch.serve(problem, Upstream(out, lse, inputs.dout, None, False, False))[0]
+    )
+
+
+def _timed(function: Callable[..., Any], operands: tuple[Any, ...], dout: Tensor | None) -> Timed:
+    if dout is None:
+        return lambda: _first(function(*operands))
+    leaves = [x.detach().requires_grad_() for x in operands]
+    out = _first(function(*leaves))
+    return lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)
+
+
+def _first(result: Any) -> Tensor:
+    return result[0] if isinstance(result, (tuple, list)) else result
+
+
+def _from_module(load: Callable[[], ModuleType], no_limit: int | None = -1) -> Contender:
+    def prepare(workload: Workload, inputs: Inputs) -> Timed:
+        options = dict(inputs.options)
+        if "window_size" in options:
+            options["window_size"] = tuple(no_limit if side < 0 else side for side in options["window_size"])
+        function = load().flash_attn_varlen_func if workload.packed else load().flash_attn_func
+        return calling(function)(workload, inputs._replace(options=options))
+
+    return prepare
+
+
+def _peer(*names: str) -> ModuleType:
+    for name in names:
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError:
+            continue
+        function = getattr(module, "flash_attn_func", None)
+        if function is not None and function.__module__.partition(".")[0] != OURS:  # not our stand-in for it
+            return module
+    raise ModuleNotFoundError("not installed")
+
+
+def _torch_fa2(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int = 0,
+    max_seqlen_k: int = 0,
+) -> Any:
+    """The op behind `SDPBackend.FLASH_ATTENTION`. It also takes windows and packed sequences."""
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q or q.shape[1], max_seqlen_k or k.shape[1]
+    left, right = window_size
+    return aten._flash_attention_forward(
+        q, k, v, *lengths, 0.0, causal, False, window_size_left=left, window_size_right=right
+    )
+
+
+def _torch_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **others: Any) -> Tensor:
+    if others:
+        raise NotImplementedError(f"takes no {next(iter(others))}")
+    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return aten._scaled_dot_product_cudnn_attention(*heads_first, None, q.requires_grad, 0.0, causal)[0].transpose(1, 2)
+
+
+def _sdpa(workload: Workload, inputs: Inputs) -> Timed:
+    """With the equivalent mask where it has no such option. Packed sequences are padded beforehand."""
+    longest, device = max(workload.lengths), inputs.q.device
+    positions, mask = torch.arange(longest, device=device), None
+    if workload.packed or workload.window >= 0:
+        used = positions < torch.tensor(workload.lengths, device=device)[:, None]
+        mask = workload.visible(positions, longest) & used[:, None, None]
+
+    def attend(*operands: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in operands)
+        options = {"is_causal": workload.causal and mask is None, "enable_gqa": workload.heads != workload.key_heads}
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
+
+    if not workload.packed:
+        return _timed(attend, inputs[:3], inputs.dout)
+
+    def padded(x: Tensor) -> Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(x.split(list(workload.lengths))), batch_first=True)
+
+    timed = _timed(attend, tuple(map(padded, inputs[:3])), None if inputs.dout is None else padded(inputs.dout))
+    return lambda: [x[used] for x in as_list(timed())]
+
+
+def as_list(result: Any) -> list[Tensor]:
+    return [result] if isinstance(result, Tensor) else list(result)

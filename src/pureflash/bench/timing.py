@@ -1,0 +1,54 @@
+"""Clocks. Each takes one sample a call, so that the race can interleave the contenders."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from .contenders import Timed
+
+Clock = Callable[[], float]  # seconds for one call
+BURST = 1e-3
+# Under sustained load a GPU slows by a tenth, by how much depends on what ran before. So it rests between samples.
+REST = 0.02
+
+
+def eager_clock(call: Timed, device: torch.device) -> Clock:
+    """One call from an idle device until it is idle again, with the host's work."""
+    synchronize = torch.get_device_module(device).synchronize
+
+    def sample() -> float:
+        if device.type != "cpu":
+            time.sleep(REST)
+            call()  # wakes the host and the device
+        synchronize()
+        start = time.perf_counter()
+        call()
+        synchronize()
+        return time.perf_counter() - start
+
+    return sample
+
+
+def device_clock(call: Timed, estimate: float) -> Clock:
+    """A short burst of calls, replayed from a CUDA graph. The current stream must not be the default one."""
+    calls = min(max(round(BURST / estimate), 1), 20)
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    try:
+        for _ in range(calls):
+            call()
+    finally:
+        graph.capture_end()
+
+    def sample() -> float:
+        time.sleep(REST)
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # while it runs, the timed replay is queued
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return start.elapsed_time(stop) / 1e3 / calls
+
+    return sample

@@ -1,0 +1,74 @@
+"""The kernels compile for GPUs that are not here, and fit in them.
+
+A pairwise sample of Triton, architecture and call runs by default, and `--full-matrix` runs all. Besides the installed
+Triton, each folder in `.tritons/` is tried (see docs/contributing.md).
+"""
+
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import pytest
+from support.architectures import SHARED_MEMORY
+from support.named import NAMED, dense, packed
+
+FOLDERS = sorted((pathlib.Path(__file__).parents[2] / ".tritons").glob("*/triton"))
+TRITONS = {importlib.metadata.version("triton"): None} | {path.parent.name: str(path.parent) for path in FOLDERS}
+MASKED = {"mask": "additive", "alibi": "heads", "sinks": True, "lse_gradient": True}
+CALLS = [
+    *(("bfloat16", dense(9, 9, dim=dim)) for dim in (64, 128, 256, 512)),
+    ("float16", dense(9, 9, dim=192, dim_v=128, dropout=0.1)),
+    ("float16", packed(dim=80, page=6, leftpad=2, unused_keys=1, softcap=9.0)),
+    ("bfloat16", NAMED["everything"]),
+    ("bfloat16", dense(9, 9, dim=256, **MASKED)),
+    ("float32", dense(9, 9, dim=128, mask="bool")),
+    ("float32", dense(9, 9, dim=512)),
+]
+MORE_CALLS = [
+    (dtype, dense(9, 9, dim=dim, **options))
+    for dtype, dim, options in itertools.product(("float16", "float32"), (32, 64, 128, 256, 512), ({}, MASKED))
+]
+
+
+def release(version):
+    return tuple(int(part) for part in version.split(".")[:2])
+
+
+def compile_calls(version, calls):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [TRITONS[version], *sys.path]))
+    environment.setdefault("TRITON_HIP_LLD_PATH", shutil.which("ld.lld") or "")
+    listing = json.dumps([(*rest, dataclasses.asdict(case)) for *rest, case in calls])
+    command = [sys.executable, "-m", "support.offline"]
+    done = subprocess.run(command, input=listing, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    records = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(records) >= len(calls)
+    assert [r for r in records if r["shared"] > SHARED_MEMORY[r["architecture"]]] == []
+    return records
+
+
+@pytest.mark.parametrize("version", [version for version in TRITONS if release(version) >= (3, 6)])
+def test_hopper_kernels_fit_without_spills(version):
+    calls = itertools.product(("bfloat16", "float16"), (dense(9, 9, dim=64), dense(9, 9, dim=128)))
+    records = compile_calls(version, [("hopper", "sm_90", *call) for call in calls])
+    # From 3.8, a few values derived from the thread's index are computed at the kernel's entry and kept on the stack.
+    allowed = 0 if release(version) < (3, 8) else 32
+    assert [r for r in records if r["spilled"] > allowed] == []
+
+
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("version", TRITONS)
+def test_portable_kernels_fit(version, architecture, pytestconfig):
+    if architecture == "gfx942" and release(version) < (3, 5) and not shutil.which("ld.lld"):
+        pytest.skip("this Triton links with ld.lld, which is not installed")
+    # Stepping through the calls like this gives every pair of Triton, architecture and call.
+    first = list(TRITONS).index(version) + list(SHARED_MEMORY).index(architecture)
+    calls = CALLS + MORE_CALLS if pytestconfig.getoption("full_matrix") else CALLS[first % len(TRITONS) :: len(TRITONS)]
+    compile_calls(version, [("triton", architecture, *call) for call in calls])

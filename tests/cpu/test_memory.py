@@ -1,0 +1,40 @@
+"""The torch backend's memory is linear in the length, and it makes no float64 from narrower inputs."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pureflash import checks, conventions, dispatch
+from pureflash.problem import Upstream
+
+
+class Allocations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.largest, self.dtypes = 0, set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for x in filter(torch.is_tensor, tree_leaves(result)):
+            self.largest = max(self.largest, x.untyped_storage().nbytes())
+            self.dtypes.add(x.dtype)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("dropout", "window", "softcap", "slopes"),
+    [
+        (0.0, (-1, -1), 0.0, None),
+        (0.0, (900, 0), 0.0, None),
+        (0.0, (-1, -1), 9.0, None),
+        (0.1, (-1, 0), 0.0, torch.ones(1)),
+    ],
+)
+def test_nothing_is_quadratic(dropout, window, softcap, slopes):
+    x = torch.randn(1, 4096, 1, 8)
+    problem = conventions.seeded(checks.describe(x, x, x, None, dropout, None, False, window, softcap, slopes))
+    with Allocations() as seen:
+        out, lse = dispatch.forward(problem)
+        dispatch.backward(problem, Upstream(out, lse, out, None, False, True))
+    assert 0 < seen.largest <= 4096 * 128 * 4 and torch.float64 not in seen.dtypes
