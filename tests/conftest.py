@@ -49,10 +49,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """`target` is every target. `full_target` is those that have every option and a backward pass."""
-    for name in {"target", "full_target"} & set(metafunc.fixturenames):
-        chosen = [t for t in TARGETS if name == "target" or t.backend != "hopper"]
-        metafunc.parametrize(name, chosen, ids=[f"{t.backend}-{t.device}" for t in chosen])
+    """`target` is every target, `full_target` those with every option, and `kernel_target` those with our kernels."""
+    for name, without in {"target": None, "full_target": "hopper", "kernel_target": "torch"}.items():
+        if name in metafunc.fixturenames:
+            chosen = [t for t in TARGETS if t.backend != without]
+            metafunc.parametrize(name, chosen, ids=[f"{t.backend}-{t.device}" for t in chosen])
 
 
 def pytest_ignore_collect(collection_path):

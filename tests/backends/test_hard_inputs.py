@@ -51,9 +51,9 @@ def test_nan_in_one_sequence_stays_there(full_target):
         assert torch.equal(dirty[:50], x[:50]) and torch.equal(dirty[80:], x[80:])
 
 
-def test_an_empty_batch(target):
-    q, k, v = normal(target, (0, 128, 8, 64), (0, 16, 8, 64), (0, 16, 8, 64))
-    results = attend_with_gradients(target, q, k, v, q)
+def test_an_empty_batch(full_target):
+    q, k, v = normal(full_target, (0, 128, 8, 64), (0, 16, 8, 64), (0, 16, 8, 64))
+    results = attend_with_gradients(full_target, q, k, v, q)
     assert [x.shape for x in results] == [q.shape, q.shape, k.shape, v.shape]
 
 

@@ -20,6 +20,7 @@ from support.named import NAMED, dense, packed
 
 FOLDERS = sorted((pathlib.Path(__file__).parents[2] / ".tritons").glob("*/triton"))
 TRITONS = {importlib.metadata.version("triton"): None} | {path.parent.name: str(path.parent) for path in FOLDERS}
+LINKER = shutil.which("/opt/rocm/llvm/bin/ld.lld") or shutil.which("ld.lld-19") or ""
 MASKED = {"mask": "additive", "alibi": "heads", "sinks": True, "lse_gradient": True}
 CALLS = [
     *(("bfloat16", dense(9, 9, dim=dim)) for dim in (64, 128, 256, 512)),
@@ -43,7 +44,7 @@ def release(version):
 def compile_calls(version, calls):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [TRITONS[version], *sys.path]))
-    environment.setdefault("TRITON_HIP_LLD_PATH", shutil.which("ld.lld") or "")
+    environment.setdefault("TRITON_HIP_LLD_PATH", LINKER)
     listing = json.dumps([(*rest, dataclasses.asdict(case)) for *rest, case in calls])
     command = [sys.executable, "-m", "support.offline"]
     done = subprocess.run(command, input=listing, env=environment, capture_output=True, text=True)
@@ -66,8 +67,8 @@ def test_hopper_kernels_fit_without_spills(version):
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 @pytest.mark.parametrize("version", TRITONS)
 def test_portable_kernels_fit(version, architecture, pytestconfig):
-    if architecture == "gfx942" and release(version) < (3, 5) and not shutil.which("ld.lld"):
-        pytest.skip("this Triton links with ld.lld, which is not installed")
+    if architecture == "gfx942" and release(version) < (3, 5) and not LINKER:
+        pytest.skip("this Triton needs a linker for AMD: ROCm's, or Debian's lld-19")
     # Stepping through the calls like this gives every pair of Triton, architecture and call.
     first = list(TRITONS).index(version) + list(SHARED_MEMORY).index(architecture)
     calls = CALLS + MORE_CALLS if pytestconfig.getoption("full_matrix") else CALLS[first % len(TRITONS) :: len(TRITONS)]

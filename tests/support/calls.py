@@ -19,6 +19,8 @@ def attend_with_gradients(target, q, k, v, dout, *packing, **options):
     dirty_memory(q.device)
     with pureflash.backend(target.backend):
         out = (pureflash.flash_attn_varlen_func if packing else pureflash.flash_attn_func)(*leaves, *packing, **options)
+    if target.backend == "hopper":  # it has no backward pass
+        return (out.detach(),)
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
 
@@ -33,3 +35,8 @@ def assert_right(target, q, k, v, causal=False):
         out = pureflash.flash_attn_func(q, k, v, causal=causal)
     for sequence in zip(out, q, k, v, strict=True):
         assert_matches_oracle(*sequence, causal=causal)
+
+
+def random_on_gpu(*shapes):
+    generator = torch.Generator("cuda").manual_seed(0)
+    return [torch.randn(shape, generator=generator, device="cuda", dtype=torch.bfloat16) for shape in shapes]

@@ -24,6 +24,14 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
         return "it takes float16, bfloat16 and float32, not float64"
     if problem.q.dtype == torch.bfloat16 and interpreting():
         return "Triton's interpreter multiplies bfloat16 wrongly"
+    if (
+        upstream is not None
+        and problem.q.dtype == torch.float32
+        and max(problem.q.shape[-1], problem.v.shape[-1]) > 256
+    ):
+        facts = gpu(problem.q.device)
+        if facts is not None and facts.shared_memory < 128 * 1024:  # 16 rows each of q, k, v and dout
+            return "its float32 backward pass needs 128 KB of shared memory for head sizes above 256"
     return None
 
 

@@ -1,0 +1,56 @@
+"""The Hopper schedule, on calls with more tiles than the GPU has processors."""
+
+import pytest
+import torch
+from support.calls import assert_matches_oracle, random_on_gpu
+from support.cases import dirty_memory
+from support.oracle import attend
+
+import pureflash
+
+pytestmark = pytest.mark.skipif(torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU")
+
+
+@pytest.fixture(autouse=True)
+def forced():
+    with pureflash.backend("hopper"):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("batch", "len_q", "len_k", "heads", "dim", "window"),
+    [
+        (1, 1100, 3000, 24, 128, (-1, -1)),  # a hand-over in every program, and no whole round
+        (3, 1500, 1500, 16, 64, (-1, -1)),
+        (7, 100, 2100, 24, 128, (-1, -1)),  # lower tiles
+        (40, 33, 100, 8, 64, (-1, -1)),  # too few blocks to hand over
+        (2, 2000, 2000, 16, 128, (-1, 0)),  # tickets
+        (2, 2000, 700, 16, 64, (-1, 0)),
+        (3, 1300, 9000, 12, 128, (300, 70)),  # several sections of heads
+    ],
+)
+def test_schedules(batch, len_q, len_k, heads, dim, window):
+    q, k, v = random_on_gpu((batch, len_q, heads, dim), *[(batch, len_k, heads // 2, dim)] * 2)
+    dirty_memory("cuda")
+    out, lse = pureflash.flash_attn_func(q, k, v, window_size=window, return_lse=True)
+    for b in range(batch):
+        assert_matches_oracle(out[b], q[b], k[b], v[b], window=window)
+    expected = attend(q[-1].float(), k[-1].float(), v[-1].float(), window=window)[1]
+    torch.testing.assert_close(lse[-1], expected, rtol=0, atol=1e-4)
+    for _ in range(50):
+        assert torch.equal(pureflash.flash_attn_func(q, k, v, window_size=window), out)
+
+
+def test_a_hand_over_changes_no_bit():
+    q, k, v = random_on_gpu(*[(1, 4352, 24, 128)] * 3)
+    alone = torch.cat([pureflash.flash_attn_func(*(x[:, :, h : h + 1] for x in (q, k, v))) for h in range(24)], 2)
+    assert torch.equal(pureflash.flash_attn_func(q, k, v), alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("spread", [1.0, 2.7], ids=["flat", "peaked"])
+def test_the_error_is_that_of_flash_attention_2(dtype, spread):
+    q, k, v = (x.to(dtype) * spread for x in random_on_gpu(*[(1, 4352, 4, 128)] * 3))
+    exact = attend(q[0].double(), k[0].double(), v[0].double())[0]
+    theirs = torch.ops.aten._flash_attention_forward(q, k, v, None, None, 4352, 4352, 0.0, False, False)[0]
+    assert (pureflash.flash_attn_func(q, k, v)[0] - exact).norm() <= 1.1 * (theirs[0] - exact).norm()

@@ -1,0 +1,91 @@
+"""Measures what `pureflash bench` does not: compile time, host time, extra memory and error. Needs an H100."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+
+os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
+
+import torch
+
+import pureflash
+
+
+def normal(*shape):
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def host_microseconds(call, arguments):
+    """The median over bursts that are too short to fill the GPU's queue."""
+    source, samples = itertools.cycle(arguments), []
+    for _ in range(15):
+        burst = list(itertools.islice(source, 200))
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for each in burst:
+            call(*each)
+        samples.append((time.perf_counter() - start) / len(burst))
+    return f"{statistics.median(samples) * 1e6:.1f} µs"
+
+
+def first_call():
+    x = normal(1, 4352, 24, 128)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    pureflash.flash_attn_func(x, x, x)
+    print(f"first call, with Triton's import and an empty cache: {time.perf_counter() - start:.1f} s")
+
+
+def host_time():
+    def sdpa(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    short, long = normal(1, 3500, 4, 128), normal(1, 4608, 24, 128)
+    inputs = {
+        "one length": [(short[:, :512],) * 3],
+        "a new length every call": [(short[:, :n],) * 3 for n in range(200, 3200)],
+        "the benchmark's size, with a workspace": [(long[:, :n],) * 3 for n in range(4300, 4600)],
+    }
+    for name, arguments in inputs.items():
+        times = (host_microseconds(call, arguments) for call in (pureflash.flash_attn_func, pureflash.fwd))
+        print("host time, {}: flash_attn_func {}, fwd {}".format(name, *times))
+    print("host time, SDPA, one length:", host_microseconds(sdpa, [(short[:, :512].transpose(1, 2),) * 3]))
+
+
+def extra_memory():
+    for length in (4352, 43520):
+        x = normal(1, length, 24, 128)
+        torch.cuda.reset_peak_memory_stats()
+        out, lse = pureflash.flash_attn_func(x, x, x, return_lse=True)
+        extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        print(f"memory beyond out and LSE at length {length}: {extra / 1e6:.1f} MB")
+        del out, lse
+
+
+def error():
+    def exact(q, k, v):
+        return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+    def fa2(q, k, v):
+        return torch.ops.aten._flash_attention_forward(q, k, v, None, None, 4352, 4352, 0.0, False, False)[0]
+
+    for name, largest in (("flat", 1), ("peaked", 4)):
+        inputs = [x * torch.randint_like(x, 1, largest + 1) for x in normal(4, 1, 4352, 8, 128)]
+        results = []
+        for function, dtype in (
+            (exact, torch.float64),
+            (fa2, torch.bfloat16),
+            (pureflash.flash_attn_func, torch.bfloat16),
+        ):
+            *leaves, dout = (x.to(dtype).detach().requires_grad_() for x in inputs)
+            out = function(*leaves)
+            results.append((out, *torch.autograd.grad(out, leaves, dout)))
+        ratios = ((ours - right).norm() / (theirs - right).norm() for right, theirs, ours in zip(*results, strict=True))
+        print("RMS error over FA2's, {} scores: out {:.3f}, dq {:.3f}, dk {:.3f}, dv {:.3f}".format(name, *ratios))
+
+
+if __name__ == "__main__":
+    for measure in (first_call, host_time, extra_memory, error):
+        measure()
