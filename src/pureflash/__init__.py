@@ -10,6 +10,8 @@ from .fa2 import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from .integrations import register
+from .kvcache import flash_attn_with_kvcache, fwd_kvcache
 from .merge import merge_states
 from .raw import bwd, fwd, varlen_bwd, varlen_fwd
 
@@ -27,8 +29,11 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
     "fwd",
+    "fwd_kvcache",
     "merge_states",
+    "register",
     "varlen_bwd",
     "varlen_fwd",
 ]

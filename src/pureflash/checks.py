@@ -10,7 +10,7 @@ from .dispatch import forced_backend
 from .errors import InputError
 from .problem import MAX_HEAD_DIM, MAX_ROWS, Problem
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Packing(NamedTuple):
@@ -37,9 +37,12 @@ def describe(
     deterministic: bool = False,
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
+    cached: bool = False,
 ) -> Problem:
-    """Checks a call. With dropout, the caller adds the `rng_state`."""
-    q, k, v = _operands(q, k, v, packing)
+    """Checks a call. With dropout, the caller adds the `rng_state`. With `cached`, k and v are a KV cache."""
+    if torch._C._is_any_autocast_enabled() and not cached:
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    _operands(q, k, v, packing, cached)
     left, right = _window(window_size)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else _number("softmax_scale", softmax_scale)
     softcap, dropout_p = _number("softcap", softcap), _number("dropout_p", dropout_p)
@@ -101,21 +104,19 @@ def unstacked(name: str, x: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
 
 
 def sinks(s_aux: Tensor, q: Tensor) -> Tensor:
-    tensor("s_aux", s_aux, _FLOATS, q.device)
+    tensor("s_aux", s_aux, FLOATS, q.device)
     if s_aux.shape != (q.shape[-2],):
         raise InputError(f"s_aux has shape {tuple(s_aux.shape)}; it must be ({q.shape[-2]},), one logit a query head")
     return s_aux.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor, Tensor]:
+def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: bool) -> None:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise InputError(f"q, k and v must be tensors, not {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
     device = q.device
-    if torch._C._is_any_autocast_enabled():
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
     dtype = q.dtype
-    if dtype not in _FLOATS or k.dtype != dtype or v.dtype != dtype or k.device != device or v.device != device:
-        tensor("q", q, _FLOATS, device)
+    if dtype not in FLOATS or k.dtype != dtype or v.dtype != dtype or k.device != device or v.device != device:
+        tensor("q", q, FLOATS, device)
         tensor("k", k, (dtype,), device)
         tensor("v", v, (dtype,), device)
 
@@ -129,7 +130,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> tuple
         raise InputError(f"k has shape {tuple(k_shape)}; it must be ({', '.join(k_axes)})")
     if v_shape != k_shape and v_shape[:-1] != k_shape[:-1]:
         raise InputError(f"v has shape {tuple(v_shape)}; but for the head size it must be k's, {tuple(k_shape)}")
-    if packing is None and q_shape[0] != k_shape[0]:
+    if packing is None and not cached and q_shape[0] != k_shape[0]:
         raise InputError(f"k has batch size {k_shape[0]}; it must be q's, {q_shape[0]}")
     heads, key_heads, dim = q_shape[-2], k_shape[-2], q_shape[-1]
     if key_heads == 0 or heads % key_heads != 0:
@@ -143,13 +144,11 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None) -> tuple
         raise InputError(f"the head sizes are {dim} (q, k) and {v_shape[-1]} (v); each must be 1 to {MAX_HEAD_DIM}")
     if q_shape[-3] > MAX_ROWS or k_shape[-3] > MAX_ROWS:
         raise InputError(f"q has {q_shape[-3]} rows and k has {k_shape[-3]}; the limit is {MAX_ROWS}")
-    return q, k, v
 
 
 def _autocast(x: Tensor) -> Tensor:
-    kind = x.device.type
-    if x.dtype in _FLOATS[:3] and kind != "meta" and torch.is_autocast_enabled(kind):
-        return x.to(torch.get_autocast_dtype(kind))
+    if isinstance(x, Tensor) and x.dtype in FLOATS[:3] and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 
@@ -191,17 +190,23 @@ def _indices(packing: Packing, q: Tensor) -> tuple[Any, Any, Any, Any, Any]:
         raise InputError(f"cu_seqlens_q has shape {tuple(cu_q.shape)}; it must be (batch + 1,), offsets from 0")
     batch = cu_q.shape[0] - 1
     shaped("cu_seqlens_k", cu_k, (batch + 1,), torch.int32, q.device)
-    if seqused is not None:
-        shaped("seqused_k", seqused, (batch,), torch.int32, q.device)
-        seqused = seqused.contiguous()
-    if leftpad is not None:
-        shaped("leftpad_k", leftpad, (batch,), torch.int32, q.device)
-        leftpad = leftpad.contiguous()
+    seqused, leftpad = per_sequence("seqused_k", seqused, batch, q), per_sequence("leftpad_k", leftpad, batch, q)
+    return cu_q.contiguous(), cu_k.contiguous(), seqused, leftpad, page_table(table, batch, q)
+
+
+def per_sequence(name: str, x: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
+    if x is None:
+        return None
+    shaped(name, x, (batch,), torch.int32, q.device)
+    return x.contiguous()
+
+
+def page_table(table: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
     if table is not None:
         tensor("block_table", table, (torch.int32,), q.device)
         if table.dim() != 2 or table.shape[0] != batch:
             raise InputError(f"block_table has shape {tuple(table.shape)}; it must be ({batch}, pages a sequence)")
-    return cu_q.contiguous(), cu_k.contiguous(), seqused, leftpad, table
+    return table
 
 
 def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
@@ -213,7 +218,7 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
 
 
 def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int) -> Tensor:
-    tensor("attn_mask", mask, (torch.bool, *_FLOATS), q.device)
+    tensor("attn_mask", mask, (torch.bool, *FLOATS), q.device)
     # The lengths of packed sequences are on the device.
     full = (batch, q.shape[-2], q.shape[1], k.shape[1]) if q.dim() == 4 else (batch, q.shape[-2])
     sizes = (*(1,) * (4 - mask.dim()), *mask.shape)

@@ -30,7 +30,7 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
 def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
     """The LSE with +inf for rows that have no key."""
     q, k = problem.q, problem.k
-    unmasked = problem.cu_seqlens_q is None and problem.mask is None
+    unmasked = problem.cu_seqlens_q is None and problem.mask is None and problem.cache is None
     if unmasked and k.shape[1] > 0 and (problem.window_right < 0 or q.shape[1] <= k.shape[1]):
         return lse  # every row has a key
     return lse.nan_to_num(math.nan, math.inf, math.inf)
@@ -40,7 +40,7 @@ def s_dmask(problem: Problem, max_seqlen_q: int | Tensor, max_seqlen_k: int | Te
     if problem.dropout_p == 0:
         return placeholders(problem.q)[0]
     with torch.no_grad():
-        return ops.probabilities_op(_padded(max_seqlen_q), _padded(max_seqlen_k), *problem)
+        return ops.probabilities_op(_padded(max_seqlen_q), _padded(max_seqlen_k), *ops.flat(problem))
 
 
 def softmax_d(problem: Problem, delta: Tensor) -> Tensor:
@@ -51,6 +51,14 @@ def softmax_d(problem: Problem, delta: Tensor) -> Tensor:
     index = torch.arange(rows, device=delta.device)
     index = index + PADDING * torch.searchsorted(problem.cu_seqlens_q[1:], index, right=True)
     return delta.new_zeros((delta.shape[0], rows + PADDING * problem.batch)).index_copy_(1, index, delta)
+
+
+def filled(buffer: Tensor | None, result: Tensor) -> Tensor:
+    """The result, in the caller's tensor if there is one."""
+    if buffer is None:
+        return result
+    with torch.no_grad():
+        return buffer.copy_(result)
 
 
 def placeholders(q: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from .problem import Gradients, Problem, Upstream
 _PROCESS_BACKEND = os.environ.get("PUREFLASH_BACKEND", "")
 _thread = threading.local()
 _reported: set[str] = set()
+_recorders: list[list[str]] = []
 
 
 @contextlib.contextmanager
@@ -41,18 +42,29 @@ def forced_backend() -> str:
     return getattr(_thread, "backend", _PROCESS_BACKEND)
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """Lists the backends that serve calls meanwhile, in any thread."""
+    names: list[str] = []
+    _recorders.append(names)
+    try:
+        yield names
+    finally:
+        _recorders[:] = [other for other in _recorders if other is not names]
+
+
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
-    return serve(problem, None)[1]
+    return _serve(problem, None)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if problem.block_table is not None:
         raise InputError("attention with a block_table has no backward pass; gather the keys and values to train")
-    return serve(problem, upstream)[1]
+    return _serve(problem, upstream)
 
 
-def serve(problem: Problem, upstream: Upstream | None) -> tuple[str, Any]:
-    """Runs the forward pass, or with `upstream` the backward pass. Returns (the backend's name, its result)."""
+def _serve(problem: Problem, upstream: Upstream | None) -> Any:
+    """Runs the forward pass, or with `upstream` the backward pass."""
     failures = []
     for name in _candidates(problem, upstream):
         try:
@@ -71,14 +83,18 @@ def serve(problem: Problem, upstream: Upstream | None) -> tuple[str, Any]:
         raise BackendError(f"the {name} backend is forced but cannot serve this call: {reason}")
     if failures:
         _warn_once(*failures[0], name)
-    return name, result
+    for names in _recorders:
+        names.append(name)
+    return result
 
 
 def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
     device = problem.q.device
     names = _ranking(device, problem.backend)
-    if problem.q.numel() == 0 or problem.k.numel() == 0:
+    if problem.k.numel() == 0 or problem.q.numel() == 0:
         return ("torch",)  # there is nothing for a kernel to do
+    if names == NAMES and upstream is None and problem.is_decoding:
+        return NAMES[1:]  # the portable backend has the decode kernel
     if names == NAMES[1:] and not devices.is_hopper(device):
         # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
         from .backends.torch import is_one_fused_call

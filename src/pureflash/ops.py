@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from . import dispatch
-from .problem import Gradients, Problem, Upstream
+from .problem import Cache, Gradients, Problem, Upstream
 
 # A second copy of the package, imported under another name, must not replace this one's ops.
 NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
 SEEDS = 2**31 - 1  # dropout's two seeds are below this
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool", str: "str"}
-_FIELDS = len(Problem._fields)
+_FIELDS = Problem._fields.index("cache")
 _TENSORS = Problem._fields.index("scale")
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def _schema(*records: type) -> str:
-    return ", ".join(f"{_TYPES[kind]} {name}" for record in records for name, kind in record.__annotations__.items())
+    fields = (field for record in records for field in record.__annotations__.items() if field[0] != "cache")
+    return ", ".join(f"{_TYPES[kind]} {name}" for name, kind in fields)
 
 
 @torch.library.custom_op(f"{NAMESPACE}::forward", mutates_args=(), schema=f"({_schema(Problem)}) -> (Tensor, Tensor)")
@@ -27,10 +28,23 @@ def forward_op(*fields: Any) -> tuple[Tensor, Tensor]:
     return dispatch.forward(Problem(*fields))
 
 
-@forward_op.register_fake
-def _(*fields: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*fields)
+_WRITES_CACHES = _schema(Problem, Cache).replace("Tensor k, Tensor v,", "Tensor(a!) k, Tensor(b!) v,")
+
+
+@torch.library.custom_op(
+    f"{NAMESPACE}::kvcache", mutates_args=("k", "v"), schema=f"({_WRITES_CACHES}) -> (Tensor, Tensor)"
+)
+def kvcache_op(*fields: Any) -> tuple[Tensor, Tensor]:
+    return dispatch.forward(Problem(*fields[:_FIELDS])._replace(cache=Cache(*fields[_FIELDS:])))
+
+
+def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
+    problem = Problem(*fields[:_FIELDS])
     return problem.q.new_empty(problem.out_shape), problem.q.new_empty(problem.lse_shape, dtype=problem.lse_dtype)
+
+
+forward_op.register_fake(_fake_forward)
+kvcache_op.register_fake(_fake_forward)
 
 
 @torch.library.custom_op(
@@ -72,6 +86,11 @@ def seeds_op(blank: Tensor) -> Tensor:
 seeds_op.register_fake(lambda blank: torch.empty_like(blank))
 
 
+def flat(problem: Problem) -> tuple[Any, ...]:
+    """The problem's part of an op's arguments."""
+    return problem[:_FIELDS]
+
+
 def is_eager(q: Tensor) -> bool:
     """Whether nothing is tracing or transforming this call, so that it may skip torch's dispatcher."""
     return not (
@@ -87,9 +106,9 @@ def is_eager(q: Tensor) -> bool:
 def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """(out, lse), both differentiable."""
     if not is_eager(problem.q):
-        return forward_op(*problem)
+        return forward_op(*flat(problem))
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in problem[:5]):
-        return _Attention.apply(*problem)
+        return _Attention.apply(*flat(problem))
     return dispatch.forward(problem)
 
 
@@ -98,14 +117,14 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     if is_eager(problem.q):
         return dispatch.forward(problem)
     with torch.no_grad():
-        return forward_op(*problem)
+        return forward_op(*flat(problem)) if problem.cache is None else kvcache_op(*flat(problem), *problem.cache)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if is_eager(problem.q) and is_eager(upstream.dout):
         return dispatch.backward(problem, upstream)
     with torch.no_grad():
-        dq, dk, dv, *rest = backward_op(*problem, *upstream)
+        dq, dk, dv, *rest = backward_op(*flat(problem), *upstream)
     return Gradients(dq, dk, dv, rest[0] if upstream.wants_dmask else None, rest[-1] if upstream.wants_delta else None)
 
 

@@ -13,6 +13,19 @@ MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29
 
 
+class Cache(NamedTuple):
+    """What a call on a KV cache has beside its `Problem`, whose k and v are the caches."""
+
+    new_k: Tensor | None  # (B, n, Hk, D): stored from slot seqused_k on, and then attended too
+    new_v: Tensor | None
+    rotary_cos: Tensor | None  # (positions, pairs)
+    rotary_sin: Tensor | None
+    cache_batch_idx: Tensor | None  # (B,) int32: each sequence's row of a dense cache
+    rotary_interleaved: bool
+    rotary_step: int  # query i turns by the position seqused_k + rotary_step * i
+    num_splits: int  # 0 is automatic
+
+
 class Problem(NamedTuple):
     """One attention call, as `checks.describe` validated it. The custom ops take these fields in this order."""
 
@@ -25,7 +38,7 @@ class Problem(NamedTuple):
     rng_state: Tensor | None  # (2,) int64, present with dropout
     cu_seqlens_q: Tensor | None  # (B + 1,) int32, present when packed
     cu_seqlens_k: Tensor | None
-    seqused_k: Tensor | None  # (B,) int32: a sequence's keys are those from leftpad_k up to seqused_k
+    seqused_k: Tensor | None  # (B,) int32: a sequence's keys are those from leftpad_k up to this; -1 is padding
     leftpad_k: Tensor | None
     block_table: Tensor | None  # (B, pages a sequence) int32
     scale: float
@@ -35,6 +48,7 @@ class Problem(NamedTuple):
     dropout_p: float
     deterministic: bool
     backend: str  # the forced one, or ""
+    cache: Cache | None = None
 
     @property
     def out_shape(self) -> tuple[int, ...]:
@@ -55,6 +69,15 @@ class Problem(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
+    def is_decoding(self) -> bool:
+        """Whether a few queries read many keys, so that the time goes into reading."""
+        q, k = self.q.shape, self.k.shape
+        if len(q) != 4 or self.dropout_p:
+            return False
+        rows = q[1] * q[2] // k[2]  # that share a key head
+        return (rows <= 64 and k[1] >= 512) if self.cache is None else (rows <= 256 or q[1] <= 8)
+
+    @property
     def dropout_threshold(self) -> int:
         """A weight is dropped when its random int32 is below this."""
         return int(self.dropout_p * 2**32) - 2**31
@@ -63,6 +86,12 @@ class Problem(NamedTuple):
     def alters_scores(self) -> bool:
         """Whether anything but the scale and the window comes between q·k and the softmax."""
         return self.softcap > 0 or self.alibi_slopes is not None or self.mask is not None
+
+    def after_append(self, q: Tensor, seqused_k: Tensor) -> "Problem":
+        """The call that remains when the new keys are stored and the queries turned."""
+        assert self.cache is not None
+        cache = self.cache._replace(new_k=None, new_v=None, rotary_cos=None, rotary_sin=None)
+        return self._replace(q=q, seqused_k=seqused_k, cache=cache)
 
 
 class Upstream(NamedTuple):

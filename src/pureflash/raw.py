@@ -148,7 +148,7 @@ def _forward(
     if softmax_lengths is not None:
         s_dmask = conventions.s_dmask(problem, *softmax_lengths)
     rng_state = rng_state if problem.rng_state is None else problem.rng_state
-    return _filled(buffer, out), conventions.shown_lse(problem, lse), s_dmask, rng_state
+    return conventions.filled(buffer, out), conventions.shown_lse(problem, lse), s_dmask, rng_state
 
 
 def _backward(
@@ -171,12 +171,9 @@ def _backward(
         problem = problem._replace(rng_state=rng_state)
     dq, dk, dv, _, delta = ops.backward(problem, Upstream(out, lse, dout, None, wants_dmask=False, wants_delta=True))
     assert delta is not None
-    dq, dk, dv = _filled(buffers[0], dq), _filled(buffers[1], dk), _filled(buffers[2], dv)
+    dq, dk, dv = (
+        conventions.filled(buffers[0], dq),
+        conventions.filled(buffers[1], dk),
+        conventions.filled(buffers[2], dv),
+    )
     return dq, dk, dv, conventions.softmax_d(problem, delta)
-
-
-def _filled(buffer: Tensor | None, result: Tensor) -> Tensor:
-    if buffer is None:
-        return result
-    with torch.no_grad():
-        return buffer.copy_(result)

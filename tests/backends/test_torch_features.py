@@ -92,10 +92,12 @@ def test_opcheck(full_target, name):
     problem = problem._replace(**{name: getattr(problem, name)[:, :9].detach().requires_grad_() for name in "qkv"})
     if problem.mask is not None:
         problem = problem._replace(mask=problem.mask[..., :9].detach().requires_grad_())
-    torch.library.opcheck(ops.forward_op, tuple(problem))
+    torch.library.opcheck(ops.forward_op, ops.flat(problem))
     problem = type(problem)(*(x.detach() if torch.is_tensor(x) else x for x in problem))
     out, lse = ops.forward(problem)
-    torch.library.opcheck(ops.backward_op, (*problem, *Upstream(out, lse, out, None, problem.mask is not None, True)))
+    torch.library.opcheck(
+        ops.backward_op, (*ops.flat(problem), *Upstream(out, lse, out, None, problem.mask is not None, True))
+    )
 
 
 def test_the_output_may_be_changed_in_place(target):

@@ -49,7 +49,10 @@ def test_users_contenders_are_rows_whatever_they_do(tmp_path):
     assert "NaN" not in (tmp_path / "out.jsonl").read_text()
 
 
-@pytest.mark.parametrize(("suite", "only"), [("forward", "512_h4"), ("backward", "512_h4"), ("ragged", "..")])
+@pytest.mark.parametrize(
+    ("suite", "only"),
+    [("forward", "512_h4"), ("backward", "512_h4"), ("ragged", ".."), ("decode", "2x1024"), ("batching", "2x")],
+)
 def test_other_suites(suite, only):
     assert all(result.ok for result in bench.run(suite, device="cpu", quick=True, only=only))
 

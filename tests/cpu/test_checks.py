@@ -106,3 +106,34 @@ def test_paged_keys_have_no_backward():
     out = pureflash.flash_attn_varlen_func(**arguments, max_seqlen_q=3, max_seqlen_k=3)
     with pytest.raises(RuntimeError, match="block_table has no backward"):
         out.sum().backward()
+
+
+CACHED = {"q": zeros(2, 1, 4, 8), "k": zeros(2, 1, 2, 8) + 1, "v": zeros(2, 1, 2, 8) + 1, "cache_seqlens": 3}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"cache_seqlens": 64}, "cache_seqlens is 64 and 1 keys are new; the cache holds 0 to 64"),
+        ({"cache_seqlens": ints(3, 64)}, "cache_seqlens gives sequence 1 64 keys and 1 new"),
+        ({"cache_seqlens": ints(3, -2)}, "cache_seqlens gives sequence 1 -2 keys"),
+        ({"cache_seqlens": torch.tensor([3, 3])}, "cache_seqlens is torch.int64; it must be torch.int32"),
+        ({"cache_seqlens": None}, "they need cache_seqlens"),
+        ({"v": None}, "v must be a tensor"),
+        ({"k": zeros(2, 1, 4, 8)}, r"k has shape \(2, 1, 4, 8\); it must be \(2, 1, 2, 8\)"),
+        ({"q": zeros(3, 1, 4, 8)}, "k_cache has 2 rows for 3 sequences"),
+        ({"k_cache": zeros(2, 64, 8, 2).mT}, "each must end in 1"),
+        ({"rotary_cos": zeros(63, 4), "rotary_sin": zeros(63, 4)}, r"it must be \(at least 64, at most 4\)"),
+        ({"rotary_cos": zeros(64, 4)}, "rotary_sin must be a tensor"),
+        ({"k": None, "v": None, "rotary_cos": zeros(64, 4)}, "they need k and v"),
+        ({"block_table": ints([0], [1]), "cache_leftpad": ints(0, 0)}, "neither cache_batch_idx nor cache_leftpad"),
+        ({"cache_batch_idx": ints(0, 2)}, r"cache_batch_idx\[1\] is 2; the cache has rows 0 to 1"),
+        ({"cache_leftpad": ints(0, 4)}, r"cache_leftpad\[1\] is 4"),
+        ({"num_splits": 129}, "num_splits is 129"),
+    ],
+)
+def test_cached(change, message):
+    caches = {"k_cache": zeros(2, 64, 2, 8), "v_cache": zeros(2, 64, 2, 8)}
+    with pytest.raises(RuntimeError, match=message):
+        pureflash.flash_attn_with_kvcache(**CACHED | caches | change)
+    assert not caches["k_cache"].any() and not caches["v_cache"].any()

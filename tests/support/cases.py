@@ -191,7 +191,7 @@ def check(case, backend, dtype, device, seed=0):
 
     keep = None
     if case.dropout:
-        keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *problem).detach().signbit()
+        keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *ops.flat(problem)).detach().signbit()
     exact, plain = inputs.expected(torch.float64, keep), inputs.expected(dtype, keep)
     # The LSE is float32 whatever the inputs are, and is held to that.
     plain["lse"] = inputs.expected(lse.dtype, keep)["lse"]

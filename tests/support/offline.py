@@ -1,9 +1,10 @@
 """Compiles the kernels of a list of calls for a GPU that is not there. Prints one JSON record a kernel.
 
 It is a program of its own, since a process has one Triton, which either interprets or compiles.
-Standard input is a JSON list of [backend, architecture, dtype, the fields of a Case].
+Standard input is a JSON list of [backend, architecture, dtype, the fields of a Case or a CacheCase].
 """
 
+import importlib
 import json
 import pathlib
 import re
@@ -21,6 +22,7 @@ from pureflash.backends.shared.launch import Kernel
 from pureflash.problem import Upstream
 
 from .architectures import SHARED_MEMORY
+from .cache_cases import CacheCase, CacheInputs
 from .cases import Case, Inputs
 
 
@@ -55,25 +57,28 @@ def spilled_bytes(compiled):
 def compile_call(backend, architecture, dtype, case):
     gpu = AbsentGpu(architecture)
     triton.runtime.driver.set_active(gpu)
+    devices.gpu.cache_clear()
 
     def report(kernel, device, programs, arguments, variant):
         compiled = kernel.compile(arguments, variant)
         record = {"kernel": compiled.name, "architecture": architecture, "dtype": dtype, "variant": repr(variant)}
         print(json.dumps(record | {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled)}), flush=True)
 
-    host = __import__(f"pureflash.backends.{backend}.host", fromlist=["host"])
-    problem = Inputs(case, getattr(torch, dtype), "cpu").problem()
+    host = importlib.import_module(f"pureflash.backends.{backend}")
+    problem = (CacheInputs if isinstance(case, CacheCase) else Inputs)(case, getattr(torch, dtype), "cpu").problem()
     with (
         mock.patch.object(Kernel, "launch", report),
-        mock.patch.object(host, "gpu", lambda _: gpu.facts),
+        mock.patch.object(devices, "_describe", lambda _: gpu.facts),
         torch.no_grad(),
     ):
         out, lse = host.forward(problem)
+        if case.page or problem.cache:
+            return
         upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
-        if not case.page and host.refusal(problem, upstream) is None:
+        if host.refusal(problem, upstream) is None:
             host.backward(problem, upstream)
 
 
 if __name__ == "__main__":
     for backend, architecture, dtype, fields in json.load(sys.stdin):
-        compile_call(backend, architecture, dtype, Case(**fields))
+        compile_call(backend, architecture, dtype, (CacheCase if "new" in fields else Case)(**fields))

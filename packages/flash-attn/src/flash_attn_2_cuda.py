@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from pureflash import raw
-from pureflash.raw import bwd, fwd
+from pureflash import bwd, fwd, fwd_kvcache, raw
 
-__all__ = ["bwd", "fwd", "varlen_bwd", "varlen_fwd"]
+__all__ = ["bwd", "fwd", "fwd_kvcache", "varlen_bwd", "varlen_fwd"]
 
 _AFTER_OFFSETS = 15  # arguments of `varlen_fwd`; newer callers add `num_splits`, a hint that changes only rounding
 

@@ -17,6 +17,10 @@ class Gpu(NamedTuple):
 @functools.cache
 def gpu(device: torch.device) -> Gpu | None:
     """The facts that kernels are chosen by, or None for a device that Triton does not run on."""
+    return _describe(device)
+
+
+def _describe(device: torch.device) -> Gpu | None:
     if device.type == "cuda":
         card: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
@@ -30,6 +34,19 @@ def gpu(device: torch.device) -> Gpu | None:
 def is_hopper(device: torch.device) -> bool:
     facts = gpu(device)
     return facts is not None and facts.capability == (9, 0)
+
+
+def has_tf32(device: torch.device) -> bool:
+    facts = gpu(device)
+    return facts is not None and facts.capability is not None and facts.capability >= (8, 0)
+
+
+def allows_tf32(device: torch.device) -> bool:
+    if not has_tf32(device):
+        return False
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9, reading `allow_tf32` raises once `fp32_precision` has been set.
+    return matmul.fp32_precision == "tf32" if torch.__version__ >= "2.9" else matmul.allow_tf32
 
 
 def interpreting() -> bool:

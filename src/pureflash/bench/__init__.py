@@ -5,8 +5,9 @@ print(bench.table(results))
 """
 
 from .contenders import OURS
-from .race import Result, run
+from .race import run
 from .report import plot, table, write_json
+from .results import Result
 from .suites import SUITES
 
 __all__ = ["OURS", "SUITES", "Result", "plot", "run", "table", "write_json"]

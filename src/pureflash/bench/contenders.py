@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import checks, dispatch, fa2
-from ..problem import Upstream
+from .. import dispatch, fa2, kvcache
+from .decoding import DecodeStep
 from .workloads import Inputs, Workload
 
 OURS = "pureflash"
@@ -32,9 +32,9 @@ def calling(function: Callable[..., Any]) -> Contender:
 def lineup(device: torch.device) -> dict[str, Contender]:
     """Ours first, then the baseline."""
     if device.type != "cuda":
-        return {OURS: _from_module(lambda: fa2), "torch-sdpa": _sdpa}
+        return {OURS: _ours, "torch-sdpa": _sdpa}
     return {
-        OURS: _from_module(lambda: fa2),
+        OURS: _ours,
         "torch-fa2": calling(_torch_fa2),
         "torch-cudnn": calling(_torch_cudnn),
         "fa2": _from_module(lambda: _peer("flash_attn")),
@@ -43,17 +43,18 @@ def lineup(device: torch.device) -> dict[str, Contender]:
     }
 
 
-def serving_backend(workload: Workload, inputs: Inputs) -> str:
-    options = inputs.options
-    packing = checks.Packing(options["cu_seqlens_q"], options["cu_seqlens_k"]) if workload.packed else None
-    window = options.get("window_size", (-1, -1))
-    problem = checks.describe(
-        *inputs[:3], packing, 0.0, None, workload.causal, window, 0.0, None, workload.deterministic
-    )
-    name, (out, lse) = dispatch.serve(problem, None)
-    return (
-        name if inputs.dout is None else dispatch.serve(problem, Upstream(out, lse, inputs.dout, None, False, False))[0]
-    )
+def serving_backend(workload: Workload, inputs: Inputs) -> str | None:
+    """Runs the workload once more, to see where dispatch sends its last pass."""
+    with dispatch.recording() as served:
+        _ours(workload, inputs)()
+    return served[-1] if served else None
+
+
+def _ours(workload: Workload, inputs: Inputs) -> Timed:
+    if not isinstance(workload, DecodeStep):
+        return _from_module(lambda: fa2)(workload, inputs)
+    step = calling(kvcache.flash_attn_with_kvcache)(workload, workload.paged(inputs))
+    return (lambda: step()[:, 0]) if workload.packed else step
 
 
 def _timed(function: Callable[..., Any], operands: tuple[Any, ...], dout: Tensor | None) -> Timed:

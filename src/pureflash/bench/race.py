@@ -1,7 +1,7 @@
 """Checks and times all contenders on each workload, interleaved."""
 
 import contextlib
-import dataclasses
+import itertools
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,30 +10,11 @@ import torch
 from tqdm.auto import tqdm
 
 from ..errors import InputError
-from . import timing
+from . import batching, timing
 from .contenders import OURS, Contender, Timed, as_list, calling, lineup, serving_backend
-from .suites import SUITES
+from .results import Result, failure
+from .suites import SUITES, WORKLOADS
 from .workloads import Workload, compare
-
-
-@dataclasses.dataclass
-class Result:
-    """One contender on one workload. If it did not run, `error` says why and there are no figures."""
-
-    workload: str
-    contender: str
-    device: str
-    backend: str | None = None  # that served, for ours
-    ok: bool = False
-    absmax: float | None = None  # the largest difference from the reference
-    p50_ms: float | None = None  # device time on a CUDA GPU, else eager time
-    eager_ms: float | None = None  # of one synchronised call, on a CUDA GPU
-    tflops: float | None = None
-    gbps: float | None = None
-    speedup: float | None = None  # over `baseline`
-    eager_speedup: float | None = None
-    baseline: str | None = None
-    error: str | None = None
 
 
 def run(
@@ -53,12 +34,16 @@ def run(
     if suite not in SUITES:
         raise InputError(f"the suite is {suite!r}; it must be one of {', '.join(SUITES)}")
     place = _device(device)
+    if suite == "batching":
+        if contenders or profile:
+            raise InputError("the batching suite times whole models, so it takes no contenders and has no profile")
+        return batching.run(place, quick, only)
     field = lineup(place)
     for name, function in (contenders or {}).items():
         if name in field or not callable(function):
             raise InputError(f"contender {name!r} must be a function, with a name other than {', '.join(field)}")
         field[name] = calling(function)
-    workloads = [workload for workload in SUITES[suite](place, quick) if only in workload.name]
+    workloads = [workload for workload in WORKLOADS[suite](place, quick) if only in workload.name]
     if not workloads:
         raise InputError(f"no workload of the {suite} suite has {only!r} in its name")
     rounds = 3 if quick else 5 if place.type == "cpu" else 9
@@ -72,22 +57,24 @@ def _race(
 ) -> list[Result]:
     inputs = workload.inputs(device)
     expected = workload.expected(inputs)
-    label = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    results = {name: Result(workload.name, name, label) for name in field}
+    copies = workload.copies(inputs)
+    results = {name: Result.on(device, workload.name, name) for name in field}
     clocks: dict[str, list[timing.Clock]] = {}
     for name, prepare in field.items():
         result = results[name]
         try:
-            call = prepare(workload, inputs)
+            call = _in_turn([prepare(workload, copy) for copy in copies])
             result.ok, result.absmax = compare(as_list(call()), expected)
             if name == OURS:
                 result.backend = serving_backend(workload, inputs)
             eager = timing.eager_clock(call, device)
-            clocks[name] = [timing.device_clock(call, eager()), eager] if device.type == "cuda" else [eager]
+            clocks[name] = (
+                [timing.device_clock(call, eager(), len(copies)), eager] if device.type == "cuda" else [eager]
+            )
             if profile:
                 tqdm.write(f"{workload.name}: {name}\n{_profile(call, device)}")
         except Exception as error:
-            result.ok, result.error = False, str(error).strip().partition("\n")[0] or type(error).__name__
+            result.ok, result.error = False, failure(error)
 
     samples: dict[str, list[list[float]]] = {name: [] for name in clocks}
     for _ in range(rounds):
@@ -105,6 +92,11 @@ def _race(
             result.baseline, result.speedup = baseline, times[baseline][0] / seconds
             result.eager_speedup = times[baseline][1] / eager_seconds[0] if eager_seconds else None
     return list(results.values())
+
+
+def _in_turn(calls: list[Timed]) -> Timed:
+    turns = itertools.cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
 def _device(wanted: str | torch.device | None) -> torch.device:

@@ -13,12 +13,14 @@ from tabulate import tabulate
 
 from .. import __version__
 from .contenders import OURS
-from .race import Result
+from .results import Result
 
 _COLUMNS = {
     "p50 ms": ("p50_ms", "{:.4f}"),
     "TFLOP/s": ("tflops", "{:.3g}"),
     "GB/s": ("gbps", "{:.0f}"),
+    "tokens/s": ("tokens_per_s", "{:.0f}"),
+    "peak MB": ("peak_mb", "{:.0f}"),
     "speed-up": ("speedup", "{:.2f}x"),
     "eager ms": ("eager_ms", "{:.4f}"),
     "eager speed-up": ("eager_speedup", "{:.2f}x"),
@@ -36,7 +38,7 @@ def table(results: Sequence[Result]) -> str:
                 "" if getattr(r, field) is None else style.format(getattr(r, field))
                 for field, style in columns.values()
             ),
-            textwrap.shorten(r.error, 70) if r.error else "ok" if r.ok else f"WRONG by {r.absmax:.3g}",
+            textwrap.shorten(r.error, 70) if r.error else "ok" if r.ok else f"WRONG by {r.absmax or math.nan:.3g}",
         ]
         for r in results
     ]
@@ -90,8 +92,9 @@ def plot(results: Sequence[Result], path: str | Path) -> None:
         for number, name in enumerate(names):
             mine = [r for r in shown if r.contender == name]
             places = [workloads.index(r.workload) + (number + 0.5) * width - 0.4 for r in mine]
-            bars.append(axes.bar(places, [r.tflops or r.gbps or 0 for r in mine], width))
+            bars.append(axes.bar(places, [r.tflops or r.gbps or r.tokens_per_s or 0 for r in mine], width))
         axes.set_xticks(range(len(workloads)), workloads, rotation=30, ha="right")
-        axes.set(ylabel="TFLOP/s" if any(r.tflops for r in shown) else "GB/s", title=results[0].device)
+        unit = "TFLOP/s" if any(r.tflops for r in shown) else "GB/s" if any(r.gbps for r in shown) else "tokens/s"
+        axes.set(ylabel=unit, title=results[0].device)
         figure.legend(handles=bars, labels=names, loc="outside right upper")
         figure.savefig(path, dpi=130)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from .decoding import DecodeStep
 from .workloads import Workload
 
 
@@ -52,12 +53,38 @@ def ragged(device: torch.device, quick: bool) -> Iterator[Workload]:
         yield _named(replace(workload, backward=is_backward))
 
 
-SUITES: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
+def decode(device: torch.device, quick: bool) -> Iterator[Workload]:
+    """From 1 to 256 sequences, of 512 to 128k keys, with 1 to 16 query heads a key head."""
+    shapes = [
+        ((512,), 32, 8),
+        ((1024,) * 2, 16, 8),
+        ((2048,) * 8, 16, 8),
+        ((512,) * 32, 32, 8),
+        ((8192,) * 4, 16, 1),
+        ((32768,), 32, 8),
+        ((131072,), 16, 1),
+        ((131072,), 32, 8),
+        ((4096,) * 16, 32, 32),
+        ((4096,) * 64, 32, 8),
+        ((512,) * 256, 64, 4),
+        ((1024,) * 256, 64, 8),
+        ((65536,) + (1024,) * 63, 32, 8),
+    ]
+    for (lengths, heads, key_heads), page in itertools.product(
+        shapes[:3] if device.type == "cpu" else shapes, (16, 256)
+    ):
+        step = DecodeStep("", lengths, heads, key_heads, 128, _dtype(device), page=page)
+        yield replace(step, name=f"decode{_named(step).name.removeprefix('fwd')}_page{page}")
+
+
+WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
     "hub": hub,
     "forward": forward,
     "backward": backward,
     "ragged": ragged,
+    "decode": decode,
 }
+SUITES = (*WORKLOADS, "batching")
 
 
 def _dtype(device: torch.device) -> torch.dtype:

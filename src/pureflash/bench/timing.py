@@ -30,9 +30,9 @@ def eager_clock(call: Timed, device: torch.device) -> Clock:
     return sample
 
 
-def device_clock(call: Timed, estimate: float) -> Clock:
+def device_clock(call: Timed, estimate: float, copies: int) -> Clock:
     """A short burst of calls, replayed from a CUDA graph. The current stream must not be the default one."""
-    calls = min(max(round(BURST / estimate), 1), 20)
+    calls = -(-min(max(round(BURST / estimate), 1), 20) // copies) * copies  # whole turns through the inputs
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:

@@ -66,12 +66,20 @@ class Workload:
         options: dict[str, Any] = {name: True for name in ("causal", "deterministic") if getattr(self, name)}
         if self.window >= 0:
             options["window_size"] = (self.window, 0 if self.causal else -1)
-        if self.packed:
-            offsets = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=device)
-            options |= {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets}
-            options |= {"max_seqlen_q": max(self.lengths), "max_seqlen_k": max(self.lengths)}
+        options |= self.packing(self.lengths, device)
         q, k, v = sample(self.heads), sample(self.key_heads), sample(self.key_heads)
         return Inputs(q, k, v, options, sample(self.heads) if self.backward else None)
+
+    def packing(self, query_lengths: tuple[int, ...], device: torch.device) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        for side, lengths in (("q", query_lengths), ("k", self.lengths)) if self.packed else ():
+            offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+            options |= {f"cu_seqlens_{side}": offsets, f"max_seqlen_{side}": max(lengths)}
+        return options
+
+    def copies(self, inputs: Inputs) -> list[Inputs]:
+        """Inputs for the timed calls to take in turn."""
+        return [inputs]
 
     def expected(self, inputs: Inputs) -> list[Tensor]:
         """[out], or [dq, dk, dv], from PyTorch's plain attention in float32, cast back."""

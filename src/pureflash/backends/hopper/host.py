@@ -11,11 +11,12 @@ from ...problem import Gradients, Problem, Upstream
 from ..devices import gpu
 from ..shared.launch import Kernel, Wide
 from ..shared.operands import aligned, block_dim, trimmed
+from ..shared.tickets import Workspace
 from . import schedule, workspace
 from .forward_kernel import Shape, hopper_forward
 
 FORWARD = Kernel(hopper_forward)
-_NO_WORKSPACE = workspace.Workspace(Wide(0), workspace.MARK)
+_NO_WORKSPACE = Workspace(Wide(0))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -56,8 +57,8 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
     dim, dim_v = problem.q.shape[-1], problem.v.shape[-1]
     if dim > 128 or dim_v > 128:
         return f"it takes head sizes up to 128, not {max(dim, dim_v)}"
-    if problem.cu_seqlens_q is not None:
-        return "it takes no packed sequences"
+    if problem.cu_seqlens_q is not None or problem.cache is not None:
+        return "it takes no packed sequences and no KV cache"
     if problem.alters_scores or problem.dropout_p or problem.sinks is not None:
         return "it takes no softcap, alibi_slopes, attn_mask, s_aux or dropout"
     if problem.scale <= 0:
@@ -86,7 +87,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     if plan.rounds * programs < plan.all_heads * plan.row_tiles:
         records = programs * variant.groups if plan.share else 0
         memory = torch.UntypedStorage(workspace.size(records, variant.block_d), device=device)
-        space = workspace.Workspace(Wide(memory.data_ptr()), workspace.MARK)
+        space = Workspace(Wide(memory.data_ptr()))
     shape = Shape(len_q, len_k, heads, heads // key_heads, left, right, problem.scale)
     FORWARD.launch(device, programs, (q, k, v, out, lse, shape, plan, space), variant)
     return (out if v is problem.v else trimmed(out, problem.v.shape[-1])), lse

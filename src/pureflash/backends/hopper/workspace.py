@@ -1,28 +1,14 @@
-"""What programs tell each other through global memory: tickets for tiles, and the state of a tile handed over.
-
-The workspace is allocated for each call and never cleared, so that streams and CUDA graphs share nothing and no fill
-is launched. A word counts as set only when it holds a random 62-bit `mark` (for the ticket counter, the mark plus a
-small count), and its last reader zeroes it, so leftovers of other tensors or earlier calls are never taken for one.
-"""
-
-import secrets
-from typing import NamedTuple
+"""What the forward's programs tell each other: tickets for tiles, and the state of a tile that is handed over."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..shared import tickets
 from ..shared.compat import barrier
-from ..shared.launch import Wide
 
-MARK = Wide(2**62 + secrets.randbits(61))
 COUNTER_BYTES = gl.constexpr(128)
 # A warpgroup's record: the flag, each thread's two totals and two tops, then the accumulator.
 SUMS_AT, ACC_AT = gl.constexpr(128), gl.constexpr(128 + 128 * 16)
-
-
-class Workspace(NamedTuple):
-    address: Wide  # 0 when the schedule needs none
-    mark: Wide
 
 
 def size(records: int, dim_v: int) -> int:
@@ -30,17 +16,12 @@ def size(records: int, dim_v: int) -> int:
 
 
 @gluon.jit
-def take_ticket(workspace, tickets, first):
-    """The next of the numbers [0, tickets), all of which must be taken. `first` is true for a program's first."""
+def take_ticket(workspace, count, first):
+    """`first` is true for a program's first."""
     counter = workspace.address.to(gl.pointer_type(gl.int64))
     if first:
-        found = gl.atomic_add(counter, 0, sem="relaxed")
-        if (found < workspace.mark) | (found >= workspace.mark + tickets):
-            gl.atomic_cas(counter, found, workspace.mark, sem="relaxed")
-    ticket = (gl.atomic_add(counter, 1, sem="relaxed") - workspace.mark).to(gl.int32)
-    if ticket == tickets - 1:
-        gl.store(counter, 0)
-    return ticket
+        tickets.open_counter(counter, gl.atomic_add(counter, 0, sem="relaxed"), workspace.mark, count)
+    return tickets.take(counter, workspace.mark, count, "relaxed")
 
 
 @gluon.jit

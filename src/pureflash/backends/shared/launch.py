@@ -10,7 +10,7 @@ import inspect
 import re
 import threading
 from collections.abc import Callable
-from typing import Any, NewType, Protocol
+from typing import Any, NewType, Protocol, get_args
 
 import torch
 import triton
@@ -90,7 +90,7 @@ class _Pointer:
 def _stand_in(value: Any, annotation: Any = None) -> Any:
     """A value of the same type to Triton, with nothing to specialise on."""
     if isinstance(value, Tensor):
-        return _Pointer(value.dtype, 16 if annotation is Aligned else 1)
+        return _Pointer(value.dtype, 16 if Aligned in (annotation, *get_args(annotation)) else 1)
     if isinstance(value, tuple):
         return type(value)(*map(_stand_in, value, type(value).__annotations__.values()))
     if isinstance(value, int):

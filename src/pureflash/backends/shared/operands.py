@@ -7,11 +7,18 @@ from torch import Tensor
 VECTOR = 8
 
 
+def is_aligned(x: Tensor) -> bool:
+    strides = x.stride()
+    return strides[-1] == 1 and not (
+        (strides[0] | strides[1] | strides[-2] | x.shape[-1]) % VECTOR or x.data_ptr() % 16
+    )
+
+
 def aligned(x: Tensor) -> Tensor:
     """`x` itself if the kernels can read it. Otherwise a copy, with zero channels added up to a multiple of VECTOR."""
-    strides, dim = x.stride(), x.shape[-1]
-    if strides[-1] == 1 and not (strides[0] | strides[1] | strides[-2] | dim) % VECTOR and not x.data_ptr() % 16:
+    if is_aligned(x):
         return x
+    dim = x.shape[-1]
     copy = x.new_zeros((*x.shape[:-1], -(-dim // VECTOR) * VECTOR))
     copy[..., :dim] = x
     return copy

@@ -17,8 +17,7 @@ class Pages(NamedTuple):
     table_ptr: Tensor | None
     sequence_stride: Wide
     entry_stride: Wide
-    size: int
-    pool: int  # pages in k and v
+    pool: int  # pages in k and v, or rows of a dense cache
 
 
 class Batch(NamedTuple):
@@ -29,11 +28,13 @@ class Batch(NamedTuple):
     cu_seqlens_k: Tensor | None
     seqused_k: Tensor | None
     leftpad_k: Tensor | None
+    cache_batch_idx: Tensor | None
     pages: Pages
 
 
 class Sequence(NamedTuple):
     index: tl.tensor
+    outer_k: tl.tensor  # its place along the first axis of a dense k
     start_q: tl.tensor  # rows before it in a packed q
     len_q: tl.tensor
     start_k: tl.tensor  # rows before its room in a packed k
@@ -42,16 +43,15 @@ class Sequence(NamedTuple):
     len_k: tl.tensor
 
 
-_UNPAGED = Pages(None, Wide(0), Wide(0), 0, 0)
-
-
 def batch_of(problem: Problem) -> Batch:
-    table, pages, rows_k = problem.block_table, _UNPAGED, problem.k.shape[-3]
+    table, (pool, *_), rows_k = problem.block_table, problem.k.shape, problem.k.shape[-3]
+    pages = Pages(None, Wide(0), Wide(0), pool)
     if table is not None:
-        pages = Pages(table, Wide(table.stride(0)), Wide(table.stride(1)), rows_k, problem.k.shape[0])
+        pages = Pages(table, Wide(table.stride(0)), Wide(table.stride(1)), pool)
         rows_k = min(table.shape[1] * rows_k, MAX_ROWS)
     lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.seqused_k, problem.leftpad_k
-    return Batch(problem.batch, problem.q.shape[-3], rows_k, *lengths, pages)
+    indices = None if problem.cache is None else problem.cache.cache_batch_idx
+    return Batch(problem.batch, problem.q.shape[-3], rows_k, *lengths, indices, pages)
 
 
 def count_tiles(batch: Batch, rows: int, block: int) -> int:
@@ -95,11 +95,12 @@ def locate(tile, cu_seqlens, size, rows, BLOCK: tl.constexpr):
 
 @triton.jit
 def sequence_at(batch, index):
-    zero = index * 0
-    if batch.cu_seqlens_q is None:
-        sequence = Sequence(index, zero, batch.rows_q, zero, batch.rows_k, zero, batch.rows_k)
-    else:
-        real = (index >= 0) & (index < batch.size)
+    """`index` may be a vector. A cache's padding has no room."""
+    zero, real = index * 0, (index >= 0) & (index < batch.size)
+    outer_k, start_q, len_q = index, zero, zero + batch.rows_q
+    start_k, room_k = zero, zero + batch.rows_k
+    end, leftpad = room_k, zero
+    if batch.cu_seqlens_q is not None:
         start_q = _boundary(batch.cu_seqlens_q, batch.size, batch.rows_q, index)
         len_q = tl.maximum(_boundary(batch.cu_seqlens_q, batch.size, batch.rows_q, index + 1) - start_q, 0)
         if batch.pages.table_ptr is None:
@@ -107,13 +108,25 @@ def sequence_at(batch, index):
             room_k = tl.maximum(_boundary(batch.cu_seqlens_k, batch.size, batch.rows_k, index + 1) - start_k, 0)
             end = room_k
         else:
-            start_k, room_k = zero, batch.rows_k
             end = tl.load(batch.cu_seqlens_k + index + 1, real, 0) - tl.load(batch.cu_seqlens_k + index, real, 0)
-        if batch.seqused_k is not None:
-            end = tl.load(batch.seqused_k + index, real, 0)
-        end = tl.where(real, _clamp(end, 0, room_k), 0)
-        leftpad = zero
-        if batch.leftpad_k is not None:
-            leftpad = _clamp(tl.load(batch.leftpad_k + index, real, 0), 0, end)
-        sequence = Sequence(tl.where(real, index, 0), start_q, len_q, start_k, room_k, leftpad, end - leftpad)
-    return sequence
+        end, index, outer_k = tl.where(real, end, 0), tl.where(real, index, 0), zero
+    if batch.seqused_k is not None:
+        end = tl.load(batch.seqused_k + index, real, 0)
+        if batch.cu_seqlens_q is None:
+            room_k = tl.where(end < 0, 0, room_k)
+    if batch.cache_batch_idx is not None:
+        outer_k = tl.load(batch.cache_batch_idx + index, real, 0)
+        room_k = tl.where((outer_k >= 0) & (outer_k < batch.pages.pool), room_k, 0)
+    end = _clamp(end, 0, room_k)
+    if batch.leftpad_k is not None:
+        leftpad = _clamp(tl.load(batch.leftpad_k + index, real, 0), 0, end)
+    return Sequence(index, outer_k, start_q, len_q, start_k, room_k, leftpad, end - leftpad)
+
+
+@triton.jit
+def page_of(pages, sequence, slots, wanted, PAGE: tl.constexpr):
+    """(the page that holds each slot of a sequence, whether there is one)."""
+    page = tl.load(
+        pages.table_ptr + sequence.index * pages.sequence_stride + slots // PAGE * pages.entry_stride, wanted, -1
+    )
+    return page, (page >= 0) & (page < pages.pool)

@@ -54,12 +54,17 @@ def conclude(top, total, scale):
 
 
 @triton.jit
+def joined(a, b):
+    """(the larger of two logits, the weight of each relative to it)."""
+    top = tl.maximum(a, b)
+    return top, tl.exp(a - _finite(top)), tl.exp(b - _finite(top))
+
+
+@triton.jit
 def with_sink(norm, lse, sink):
     """`conclude`'s results, with one more logit in the denominator."""
-    base = _finite(tl.maximum(lse, sink))
-    share = tl.exp(lse - base)
-    total = share + tl.exp(sink - base)
-    return tl.where(total == 0, 0.0, norm * share / total), base + tl.log(total)
+    top, keys, other = joined(lse, sink)
+    return tl.where(keys == 0, 0.0, norm * keys / (keys + other)), top + tl.log(keys + other)
 
 
 @triton.jit

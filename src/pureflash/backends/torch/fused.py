@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...problem import Problem, Upstream
+from ..devices import allows_tf32, has_tf32
 from ..shared.operands import aligned
 from . import scores
 from .pieces import Piece
@@ -38,12 +39,19 @@ def may_serve(problem: Problem, upstream: Upstream | None) -> bool:
     # They mask before they scale, which turns -inf into NaN or +inf unless the scale is positive.
     if problem.softcap > 0 or problem.dropout_p > 0 or problem.scale <= 0:
         return False
-    if not problem.q.is_cpu and (not problem.q.is_cuda or _bias_dtype(problem) != problem.q.dtype):
+    if upstream is not None and (upstream.dlse is not None or upstream.wants_dmask):
         return False
-    if upstream is None:
-        return True
-    # On a GPU they add up dq with atomics.
-    return upstream.dlse is None and not upstream.wants_dmask and (problem.q.is_cpu or not problem.deterministic)
+    return problem.q.is_cpu or (problem.q.is_cuda and _gpu_may_serve(problem, upstream is not None))
+
+
+def _gpu_may_serve(problem: Problem, differentiate: bool) -> bool:
+    q, mask = problem.q, problem.mask
+    # They scale an additive mask, which makes -inf of the lowest numbers of any type but float16.
+    if _bias_dtype(problem) != q.dtype or (mask is not None and mask.dtype not in (torch.bool, torch.float16)):
+        return False
+    # Their backward pass adds up dq with atomics, and builds float32 products from TF32 ones where it can.
+    rough = q.dtype == torch.float32 and has_tf32(q.device) and not allows_tf32(q.device)
+    return not (differentiate and (problem.deterministic or rough))
 
 
 def needs_bias(piece: Piece) -> bool:

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ...merge import by_row, merge_states
 from ...problem import Gradients, Problem, Upstream
 from . import blockwise, fused
+from .append import appended
 from .pieces import Piece, pieces
 
 
@@ -20,13 +21,15 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
 
 
 def is_one_fused_call(problem: Problem, upstream: Upstream | None) -> bool:
-    if problem.cu_seqlens_q is not None or problem.sinks is not None or not fused.may_serve(problem, upstream):
+    plain = problem.cu_seqlens_q is None and problem.cache is None and problem.sinks is None
+    if not plain or not fused.may_serve(problem, upstream):
         return False
     return all(not fused.needs_bias(piece) and fused.prepare(piece, upstream is not None) for piece in pieces(problem))
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     with _plain_arithmetic(problem):
+        problem = appended(problem)
         out, lse = (
             _Sum(problem.q, problem.out_shape),
             problem.q.new_full(problem.lse_shape, -math.inf, dtype=problem.lse_dtype),

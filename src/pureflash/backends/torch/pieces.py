@@ -1,4 +1,4 @@
-"""Cuts a call into dense rectangles of queries and keys. Packed lengths are read on the host, and checked here."""
+"""Cuts a call into dense rectangles of queries and keys."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,24 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...errors import InputError
 from ...problem import Problem
+from .runs import Run, runs
 
 ROWS = 128
+SEQUENCES = 65535  # in one piece: the most that a grid of the fused GPU kernels holds
 CPU_SCORES, GPU_SCORES = 2**22, 2**26  # in one part, unless ROWS rows of one key head already have more
-
-
-class Run(NamedTuple):
-    """Consecutive sequences that have the same lengths, and so form a dense batch."""
-
-    first: int
-    size: int
-    len_q: int
-    len_k: int
-    start_q: int = 0  # packed rows before the run
-    start_k: int = 0
-    room_k: int = 0  # packed rows from one sequence's keys to the next one's
-    leftpad_k: int = 0
 
 
 class Piece(NamedTuple):
@@ -65,6 +53,8 @@ class Piece(NamedTuple):
         run = self.run
         if self.problem.cu_seqlens_q is not None:
             x = x.narrow(0, run.start_q, run.size * run.len_q).unflatten(0, (run.size, run.len_q))
+        else:
+            x = x.narrow(0, run.first, run.size)
         return x[_slice(self.sequences, -run.first), _slice(self.rows), _slice(self.heads)].transpose(1, 2)
 
     def of_keys(self, x: Tensor) -> Tensor:
@@ -78,6 +68,8 @@ class Piece(NamedTuple):
             return gathered.narrow(1, keys.start - first_page * size, len(self.keys)).transpose(1, 2)
         if self.problem.cu_seqlens_q is not None:
             x = x.narrow(0, run.start_k, run.size * run.room_k).unflatten(0, (run.size, run.room_k))
+        else:
+            x = x.narrow(0, run.start_k, run.size)
         return x[_slice(self.sequences, -run.first), keys, heads].transpose(1, 2)
 
     def of_scores(self, x: Tensor) -> Tensor:
@@ -104,69 +96,17 @@ class Piece(NamedTuple):
 
 
 def pieces(problem: Problem) -> Iterator[Piece]:
-    """One piece for each run that has anything to compute."""
+    """All that there is to compute."""
     q, k = problem.q, problem.k
     nothing = q.numel() == 0 or k.numel() == 0
     if nothing and not q.is_cpu:  # the GPU backends send these here, and promise not to wait for the device
         return
-    runs = [Run(0, q.shape[0], q.shape[1], k.shape[1])] if problem.cu_seqlens_q is None else _packed_runs(problem)
-    for run in () if nothing else runs:
-        sequences = range(run.first, run.first + run.size)
-        piece = Piece(problem, run, sequences, range(k.shape[-2]), range(run.len_q), range(run.len_k)).trimmed()
-        if piece.rows and piece.keys:
-            yield piece
-
-
-def _packed_runs(problem: Problem) -> list[Run]:
-    assert problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None
-    table = problem.block_table
-    cu_q = _offsets("cu_seqlens_q", problem.cu_seqlens_q, "q", problem.q.shape[0])
-    cu_k = _offsets("cu_seqlens_k", problem.cu_seqlens_k, "k", problem.k.shape[0] if table is None else None)
-    lengths = [stop - start for start, stop in itertools.pairwise(cu_k)]
-    rooms = lengths if table is None else [table.shape[1] * problem.k.shape[1]] * len(lengths)
-    ends = lengths if problem.seqused_k is None else problem.seqused_k.tolist()
-    pads = [0] * len(lengths) if problem.leftpad_k is None else problem.leftpad_k.tolist()
-    pages = None if table is None else table.tolist()
-
-    runs: list[Run] = []
-    for b, (room, end, pad) in enumerate(zip(rooms, ends, pads, strict=True)):
-        if not 0 <= end <= room:
-            name = "cu_seqlens_k" if problem.seqused_k is None else "seqused_k"
-            holder = "cu_seqlens_k" if table is None else "block_table"
-            raise InputError(f"{name} gives sequence {b} {end} keys; its part of {holder} holds 0 to {room}")
-        if not 0 <= pad <= end:
-            raise InputError(f"leftpad_k[{b}] is {pad}; it must be 0 to {end}, the end of that sequence's keys")
-        run = Run(b, 1, cu_q[b + 1] - cu_q[b], end - pad, cu_q[b], cu_k[b], room, pad)
-        _check_extent(problem, run, None if pages is None else pages[b])
-        last = runs[-1] if runs else None
-        if last and (last.len_q, last.len_k, last.room_k, last.leftpad_k) == (run.len_q, run.len_k, room, pad):
-            runs[-1] = last._replace(size=last.size + 1)
-        else:
-            runs.append(run)
-    return runs
-
-
-def _offsets(name: str, cu_seqlens: Tensor, tensor: str, rows: int | None) -> list[int]:
-    offsets = cu_seqlens.tolist()
-    for b, (before, offset) in enumerate(itertools.pairwise([0, *offsets])):
-        if offset < before:
-            raise InputError(f"{name}[{b}] is {offset}, below {before}; it must hold running totals of the lengths")
-    if rows is not None and offsets[-1] > rows:
-        raise InputError(f"{name} ends at {offsets[-1]}, but {tensor} has only {rows} rows")
-    return offsets
-
-
-def _check_extent(problem: Problem, run: Run, pages: list[int] | None) -> None:
-    """That the mask and the pages cover a sequence."""
-    if problem.mask is not None:
-        rows, keys = problem.mask.shape[2:]
-        if (rows != 1 and rows < run.len_q) or (keys != 1 and keys < run.len_k):
-            raise InputError(f"attn_mask covers {rows} x {keys}, but sequence {run.first} is {run.len_q} x {run.len_k}")
-    if pages is not None and run.len_k:
-        count, size = problem.k.shape[:2]
-        for page in pages[run.leftpad_k // size : -(-(run.leftpad_k + run.len_k) // size)]:
-            if not 0 <= page < count:
-                raise InputError(f"block_table gives sequence {run.first} page {page}; k has pages 0 to {count - 1}")
+    found = runs(problem)
+    for run in () if nothing else found:
+        for sequences in _chunks(range(run.first, run.first + run.size), SEQUENCES):
+            piece = Piece(problem, run, sequences, range(k.shape[-2]), range(run.len_q), range(run.len_k)).trimmed()
+            if piece.rows and piece.keys:
+                yield piece
 
 
 def _slice(part: range, shift: int = 0) -> slice:

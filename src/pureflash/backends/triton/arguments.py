@@ -1,4 +1,4 @@
-"""The records that the portable kernels are given."""
+"""The records that the portable kernels are given, and how they follow from a problem."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,15 +6,29 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...problem import Problem
+from ..devices import allows_tf32
 from ..shared.launch import Aligned, Wide
-from ..shared.scores import Alterations
-from ..shared.sequences import Batch
+from ..shared.operands import aligned, block_dim
+from ..shared.scores import Alterations, alterations
+from ..shared.sequences import Batch, batch_of
+from .tiles import Tile
 
 
 class Strided(NamedTuple):
     """Rows of heads. `outer` steps through a dense batch or through pages, and is 0 for packed rows."""
 
-    ptr: Aligned
+    ptr: Aligned | None
+    outer: Wide
+    row: Wide
+    head: Wide
+    dim: int
+
+
+class Loose(NamedTuple):
+    """As `Strided`, at any address and with any strides."""
+
+    ptr: Tensor
     outer: Wide
     row: Wide
     head: Wide
@@ -40,6 +54,33 @@ class Call(NamedTuple):
     window_right: int
 
 
+class Rotary(NamedTuple):
+    cos_ptr: Tensor | None  # contiguous
+    sin_ptr: Tensor | None
+    positions: int
+    pairs: int
+    interleaved: int
+    step: int
+
+
+class New(NamedTuple):
+    """Keys and values to append to a cache."""
+
+    k: Strided
+    v: Strided
+    rows: int
+    rotary: Rotary
+
+
+class Teams(NamedTuple):
+    """How the decode kernel's programs share the work: each team of workers has some consecutive sequences."""
+
+    sequences: int
+    workers: int
+    least: int  # key blocks that are worth a worker
+    row_tiles: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Variant:
     block_m: int  # query rows of a tile
@@ -49,13 +90,67 @@ class Variant:
     block_d: int
     block_dv: int
     whole: bool  # the head sizes are the blocks' sizes
+    page: int  # 0 if the keys are not paged
+    block_in_page: bool  # no block of keys crosses a page's end
     precision: str
     scale_first: bool  # scores are scaled and altered before the softmax, which otherwise folds the scale in
     fusion: bool
+    early_start: bool  # the kernel may be set up while the one before it ends (NVIDIA, from Hopper on)
     signature: tuple[torch.dtype | bool | None, ...] = dataclasses.field(repr=False)  # of the arguments that may vary
 
     def options(self) -> dict[str, Any]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fusion}
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fusion}
+        return options | {"launch_pdl": True} if self.early_start else options
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
         return ()
+
+
+def strided(x: Tensor) -> Strided:
+    *outer, row, head, _ = x.stride()
+    return Strided(Aligned(x), Wide(outer[0] if outer else 0), Wide(row), Wide(head), x.shape[-1])
+
+
+def call_of(problem: Problem) -> Call:
+    rng_state = None if problem.rng_state is None else problem.rng_state.contiguous()
+    return Call(
+        strided(aligned(problem.q)),
+        strided(aligned(problem.k)),
+        strided(aligned(problem.v)),
+        batch_of(problem),
+        alterations(problem),
+        Dropout(rng_state, problem.dropout_threshold, 1 / (1 - problem.dropout_p)),
+        problem.q.shape[-2],
+        problem.k.shape[-2],
+        problem.window_left,
+        problem.window_right,
+    )
+
+
+def variant_of(
+    problem: Problem, tile: Tile, *optional: Tensor | None, fusion: bool = True, early_start: bool = False
+) -> Variant:
+    """`optional` is the kernel's tensors beside the call's that may be absent or have another type."""
+    dims = problem.q.shape[-1], problem.v.shape[-1]
+    block_d, block_dv = block_dim(dims[0], 32), block_dim(dims[1], 32)
+    page = 0 if problem.block_table is None else problem.k.shape[1]
+    indices = None if problem.cache is None else problem.cache.cache_batch_idx
+    tensors: tuple[Any, ...] = (
+        problem.q,
+        *problem[problem._fields.index("mask") : problem._fields.index("scale")],
+        indices,
+        *optional,
+    )
+    return Variant(
+        *tile,
+        block_d,
+        block_dv,
+        whole=(block_d, block_dv) == dims,
+        page=page,
+        block_in_page=page % tile.block_n == 0 and problem.leftpad_k is None,
+        precision="tf32" if problem.q.dtype == torch.float32 and allows_tf32(problem.q.device) else "ieee",
+        scale_first=problem.alters_scores or problem.scale <= 0,
+        fusion=fusion,
+        early_start=early_start,
+        signature=(problem.softcap > 0, *(x if x is None else x.dtype for x in tensors)),
+    )

@@ -1,18 +1,19 @@
-"""Loads and stores of a block of rows, and the steps that all three portable kernels take alike."""
+"""Loads and stores of a block of rows, and the steps that the portable kernels take alike."""
 
 import triton
 import triton.language as tl
 
 from ..shared import dropout
 from ..shared.operands import VECTOR
+from ..shared.sequences import page_of
 
-_VECTOR = tl.constexpr(VECTOR)
+ALIGNED = tl.constexpr(VECTOR)
 
 
 @triton.jit
-def _vectors(x):
-    """`x`, in a form from which the compiler sees that it is a multiple of VECTOR."""
-    return x // _VECTOR * _VECTOR
+def _vectors(x, GRAIN: tl.constexpr = ALIGNED):
+    """`x`, in a form from which the compiler sees that it is a multiple of GRAIN."""
+    return x // GRAIN * GRAIN
 
 
 @triton.jit
@@ -42,15 +43,17 @@ def load_queries(x, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.constex
 def load_keys(x, pages, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.constexpr, C: tl.constexpr):
     keys = first + tl.arange(0, C.block_n)
     inside = (keys >= 0) & (keys < sequence.len_k)
+    slot = sequence.leftpad_k + first
     if pages.table_ptr is None:
-        pointers = _pointers(x, sequence.index, head, sequence.start_k + sequence.leftpad_k + first, C.block_n, WIDTH)
+        pointers = _pointers(x, sequence.outer_k, head, sequence.start_k + slot, C.block_n, WIDTH)
         block = _load(pointers, inside if EDGE else None, x, C)
+    elif C.block_in_page:
+        page, there = page_of(pages, sequence, slot, first < sequence.len_k, C.page)
+        block = _load(_pointers(x, page, head, slot % C.page, C.block_n, WIDTH), inside & there, x, C)
     else:
-        slots = sequence.leftpad_k + keys
-        entries = pages.table_ptr + sequence.index * pages.sequence_stride + slots // pages.size * pages.entry_stride
-        page = tl.load(entries, inside, -1)
-        rows = x.ptr + (page * _vectors(x.outer) + slots % pages.size * _vectors(x.row) + head * _vectors(x.head))
-        block = _load(rows[:, None] + tl.arange(0, WIDTH)[None, :], (page >= 0) & (page < pages.pool), x, C)
+        slots = slot + tl.arange(0, C.block_n)
+        page, there = page_of(pages, sequence, slots, inside, C.page)
+        block = _load(cells(x, page, head, slots % C.page, WIDTH)[0], there, x, C)
     return block
 
 
@@ -61,6 +64,14 @@ def store(x, sequence, head, start, first, limit, block):
     rows = first + tl.arange(0, block.shape[0]) < limit
     channels = tl.arange(0, block.shape[1]) < _vectors(x.dim)
     tl.store(pointers, block.to(x.ptr.dtype.element_ty), rows[:, None] & channels[None, :])
+
+
+@triton.jit
+def cells(x, outer, heads, rows, WIDTH: tl.constexpr, GRAIN: tl.constexpr = ALIGNED):
+    """(pointers, whether each is a channel) for rows that lie apart. A `Loose` tensor has a GRAIN of 1."""
+    starts = outer * _vectors(x.outer, GRAIN) + heads * _vectors(x.head, GRAIN) + rows * _vectors(x.row, GRAIN)
+    channels = tl.arange(0, WIDTH)[None, :]
+    return (x.ptr + starts)[:, None] + channels, channels < _vectors(x.dim, GRAIN)
 
 
 @triton.jit

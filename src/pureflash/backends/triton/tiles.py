@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from ..devices import Gpu
+from ...problem import Problem
+from ..devices import gpu
+from ..shared.operands import block_dim
 
 
 class Tile(NamedTuple):
@@ -53,14 +55,33 @@ _FLOAT32 = _table({
 })  # fmt: skip
 
 
-def choose(gpu: Gpu | None, block_dim: int, element_size: int, masked: bool) -> Tiles:
-    """`gpu` is None in Triton's interpreter. An explicit mask passes through shared memory too."""
-    if element_size == 4:
+def choose(problem: Problem) -> Tiles:
+    """An explicit mask passes through shared memory too. In Triton's interpreter there is no GPU."""
+    facts, masked = gpu(problem.q.device), problem.mask is not None
+    if problem.q.element_size() == 4:
         table = _FLOAT32
-    elif gpu is None or gpu.shared_memory < 99 * 1024:
+    elif facts is None or facts.shared_memory < 99 * 1024:
         table = _SMALL
-    elif gpu.capability == (9, 0):
+    elif facts.capability == (9, 0):
         table = _MEDIUM if masked else _HOPPER
     else:
         table = _SMALL if masked else _MEDIUM
-    return table[max(block_dim, 64)]
+    return table[_width(problem)]
+
+
+def for_decoding(problem: Problem, rows: int) -> tuple[Tile, int]:
+    """(the tile for `rows` queries a key head, how many such programs a processor holds at once)."""
+    facts, width = gpu(problem.q.device), _width(problem)
+    row_bytes = width * problem.q.element_size()
+    block_m = min(block_dim(rows, 16), max(16384 // row_bytes, 16), 64)
+    block_n = min(max(16384 // row_bytes, 16), 64)
+    if facts is None or facts.shared_memory < 99 * 1024 or row_bytes > 1024:
+        return Tile(block_m, block_n, 4, 1), 2
+    if facts.capability == (9, 0):
+        # The load of the page numbers takes two stages of its own.
+        return Tile(block_m, block_n, 4, 3 if problem.block_table is None else 5), 2
+    return Tile(block_m, block_n, 4, 2), 2
+
+
+def _width(problem: Problem) -> int:
+    return block_dim(max(problem.q.shape[-1], problem.v.shape[-1]), 64)
