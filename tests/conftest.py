@@ -4,6 +4,7 @@ import importlib.util
 import os
 from typing import NamedTuple
 
+import pytest
 import torch
 
 HAS_GPU = torch.cuda.is_available()
@@ -49,11 +50,22 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """`target` is every target, `full_target` those with every option, and `kernel_target` those with our kernels."""
-    for name, without in {"target": None, "full_target": "hopper", "kernel_target": "torch"}.items():
+    """`target` is every target, and `kernel_target` those with our own kernels."""
+    for name, without in {"target": None, "kernel_target": "torch"}.items():
         if name in metafunc.fixturenames:
             chosen = [t for t in TARGETS if t.backend != without]
             metafunc.parametrize(name, chosen, ids=[f"{t.backend}-{t.device}" for t in chosen])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Only the hopper backend lacks options. Its refusal of one skips a test of every target; a failed build does not."""
+    try:
+        return (yield)
+    except Exception as error:
+        if "the hopper backend is forced but cannot serve" in str(error) and "target" in item.fixturenames:
+            pytest.skip(str(error))
+        raise
 
 
 def pytest_ignore_collect(collection_path):

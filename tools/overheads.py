@@ -32,10 +32,13 @@ def host_microseconds(call, arguments):
 
 def first_call():
     x = normal(1, 4352, 24, 128)
-    torch.cuda.synchronize()
     start = time.perf_counter()
+    import triton.runtime.cache
+
+    triton.runtime.cache.triton_key()  # Triton hashes its own files once in every process
+    imported = time.perf_counter()
     pureflash.flash_attn_func(x, x, x)
-    print(f"first call, with Triton's import and an empty cache: {time.perf_counter() - start:.1f} s")
+    print(f"first call: {imported - start:.1f} s to load Triton, {time.perf_counter() - imported:.1f} s to compile")
 
 
 def host_time():
@@ -51,6 +54,18 @@ def host_time():
     for name, arguments in inputs.items():
         times = (host_microseconds(call, arguments) for call in (pureflash.flash_attn_func, pureflash.fwd))
         print("host time, {}: flash_attn_func {}, fwd {}".format(name, *times))
+
+    def decode(q, k, v, k_cache, v_cache, lengths, table):
+        pureflash.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k, v, cache_seqlens=lengths, block_table=table, causal=True
+        )
+
+    table = torch.arange(128, dtype=torch.int32, device="cuda").view(2, 64)
+    steps = [
+        (normal(2, 1, 16, 128), *normal(2, 2, 1, 8, 128), *normal(2, 128, 16, 8, 128), table.new_full((2,), n), table)
+        for n in range(1000, 1020)
+    ]
+    print("host time, paged decode with an append:", host_microseconds(decode, steps))
     print("host time, SDPA, one length:", host_microseconds(sdpa, [(short[:, :512].transpose(1, 2),) * 3]))
 
 

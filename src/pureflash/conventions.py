@@ -30,9 +30,14 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
 def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
     """The LSE with +inf for rows that have no key."""
     q, k = problem.q, problem.k
-    unmasked = problem.cu_seqlens_q is None and problem.mask is None and problem.cache is None
+    unmasked = problem.cu_seqlens_q is None and problem.mask is None
     if unmasked and k.shape[1] > 0 and (problem.window_right < 0 or q.shape[1] <= k.shape[1]):
         return lse  # every row has a key
+    return marked(lse)
+
+
+def marked(lse: Tensor) -> Tensor:
+    """With +inf for either infinity."""
     return lse.nan_to_num(math.nan, math.inf, math.inf)
 
 

@@ -16,8 +16,13 @@ from .backends import NAMES, Backend, devices
 from .errors import BackendError, BuildError, FallbackWarning, InputError
 from .problem import Gradients, Problem, Upstream
 
-_PROCESS_BACKEND = os.environ.get("PUREFLASH_BACKEND", "")
-_thread = threading.local()
+
+class _Forced(threading.local):
+    backend = os.environ.get("PUREFLASH_BACKEND", "")
+
+
+_thread = _Forced()
+_SHORT = 32  # queries of a sequence, on average
 _reported: set[str] = set()
 _recorders: list[list[str]] = []
 
@@ -39,7 +44,7 @@ def backend(name: str) -> Iterator[None]:
 
 
 def forced_backend() -> str:
-    return getattr(_thread, "backend", _PROCESS_BACKEND)
+    return _thread.backend
 
 
 @contextlib.contextmanager
@@ -51,6 +56,10 @@ def recording() -> Iterator[list[str]]:
         yield names
     finally:
         _recorders[:] = [other for other in _recorders if other is not names]
+
+
+def is_recording() -> bool:
+    return bool(_recorders)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -93,8 +102,10 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
     names = _ranking(device, problem.backend)
     if problem.k.numel() == 0 or problem.q.numel() == 0:
         return ("torch",)  # there is nothing for a kernel to do
-    if names == NAMES and upstream is None and problem.is_decoding:
-        return NAMES[1:]  # the portable backend has the decode kernel
+    if len(names) == len(NAMES):
+        # The portable backend has the decode kernel. And Hopper's backward pads each sequence to a tile, in float32.
+        slower = problem.is_decoding if upstream is None else problem.lse_shape[-1] < _SHORT * _sharing_rows(problem)
+        return NAMES[1:] if slower else NAMES
     if names == NAMES[1:] and not devices.is_hopper(device):
         # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
         from .backends.torch import is_one_fused_call
@@ -102,6 +113,10 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
         if is_one_fused_call(problem, upstream):
             return ("torch",)
     return names
+
+
+def _sharing_rows(problem: Problem) -> int:
+    return 1 if problem.cu_seqlens_q is None else problem.batch
 
 
 @functools.cache

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, conventions, ops
+from . import checks, conventions, ops, replay
+from .dispatch import forced_backend, is_recording
 from .errors import InputError
 from .fa2 import Window
 from .problem import Cache, Problem
@@ -42,13 +43,20 @@ def flash_attn_with_kvcache(
     (B, n, Hk, D) are stored in place after those keys, and attended too. A sequence whose length or whole table is -1
     is padding: it gives zeros and stores nothing. Returns out, or (out, lse) with `return_softmax_lse`.
     """
-    cache = Cache(k, v, rotary_cos, rotary_sin, cache_batch_idx, bool(rotary_interleaved), 0, num_splits)
-    where = cache_seqlens, cache_leftpad, block_table
-    problem = _describe(
-        q, k_cache, v_cache, cache, *where, softmax_scale, causal, window_size, softcap, alibi_slopes, s_aux
-    )
-    out, lse = ops.forward(problem)
-    return (out, conventions.shown_lse(problem, lse)) if return_softmax_lse else out
+
+    def in_full() -> tuple[Tensor, Tensor]:
+        cache = Cache(k, v, rotary_cos, rotary_sin, cache_batch_idx, bool(rotary_interleaved), 0, num_splits)
+        where, scores = (cache_seqlens, cache_leftpad, block_table), (softmax_scale, causal, window_size, softcap)
+        return ops.forward(_describe(q, k_cache, v_cache, cache, *where, *scores, alibi_slopes, s_aux))
+
+    if _may_replay(q) and not isinstance(cache_seqlens, int):
+        indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+        settings = softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits, forced_backend()
+        tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *indices, alibi_slopes, s_aux
+        out, lse, *_ = replay.call(tensors, settings, in_full)
+    else:
+        out, lse = in_full()
+    return (out, conventions.marked(lse)) if return_softmax_lse else out
 
 
 def fwd_kvcache(
@@ -74,13 +82,18 @@ def fwd_kvcache(
     num_splits: int = 1,
 ) -> tuple[Tensor, Tensor]:
     """The raw op of `flash_attn_with_kvcache`. Returns (out, lse)."""
-    cache = Cache(k, v, rotary_cos, rotary_sin, cache_batch_idx, bool(is_rotary_interleaved), 0, num_splits)
-    where, window = (seqlens_k, leftpad_k, block_table), (window_size_left, window_size_right)
-    problem = _describe(q, kcache, vcache, cache, *where, softmax_scale, is_causal, window, softcap, alibi_slopes, None)
-    if out is not None:
-        checks.shaped("out", out, problem.out_shape, problem.q.dtype, problem.q.device)
-    result, lse = ops.forward(problem)
-    return conventions.filled(out, result), conventions.shown_lse(problem, lse)
+    if out is not None and isinstance(q, Tensor) and isinstance(vcache, Tensor):
+        checks.shaped("out", out, (*q.shape[:-1], *vcache.shape[-1:]), q.dtype, q.device)
+    tensors = q, kcache, vcache, k, v, rotary_cos, rotary_sin, seqlens_k, cache_batch_idx, leftpad_k, block_table
+    scores = softmax_scale, is_causal, (window_size_left, window_size_right), softcap
+    result, lse = flash_attn_with_kvcache(*tensors, *scores, is_rotary_interleaved, alibi_slopes, num_splits, True)
+    return conventions.filled(out, result), lse
+
+
+def _may_replay(q: Tensor) -> bool:
+    """Autocast and torch's TF32 setting are not in a call's signature."""
+    plain = ops.is_eager(q) and not torch._C._is_any_autocast_enabled()
+    return plain and q.is_cuda and q.dtype != torch.float32 and not is_recording()
 
 
 def _describe(

@@ -94,7 +94,7 @@ def flat(problem: Problem) -> tuple[Any, ...]:
 def is_eager(q: Tensor) -> bool:
     """Whether nothing is tracing or transforming this call, so that it may skip torch's dispatcher."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or type(q) not in _PLAIN
         or q.is_meta
         or torch._C._len_torch_dispatch_stack()
@@ -107,8 +107,10 @@ def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """(out, lse), both differentiable."""
     if not is_eager(problem.q):
         return forward_op(*flat(problem))
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in problem[:5]):
-        return _Attention.apply(*flat(problem))
+    if torch.is_grad_enabled():
+        for x in problem[:5]:
+            if x is not None and x.requires_grad:
+                return _Attention.apply(*flat(problem))
     return dispatch.forward(problem)
 
 

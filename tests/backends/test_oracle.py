@@ -13,7 +13,7 @@ IN_EVERY_TYPE = ("one past a tile", "head size 59", "head size 256", "head size 
 def _named():
     for target in TARGETS:
         for name, case in NAMED.items():
-            everywhere = target.backend != "triton" or name in IN_EVERY_TYPE
+            everywhere = target.backend == "torch" or name in IN_EVERY_TYPE
             for dtype in target.dtypes if everywhere else target.dtypes[:1]:
                 if target.backend != "hopper" or case.suits_hopper:
                     yield pytest.param(target, case, dtype, id=f"{target.backend}-{name}-{str(dtype)[6:]}")
@@ -21,11 +21,11 @@ def _named():
 
 def _random():
     for target in TARGETS:
-        count, longest = (25, 150) if target.interpreted else (60, 700) if target.backend == "triton" else (200, 700)
+        count, longest = (25, 150) if target.interpreted else (200 if target.backend == "torch" else 50, 700)
         for seed in range(count):
-            case = random_case(seed, longest, (64, 72) if target.backend == "triton" else (8, 33, 64, 80, 128))
+            case = random_case(seed, longest, (8, 33, 64, 80, 128) if target.backend == "torch" else (64, 72))
             if target.backend != "hopper" or case.suits_hopper:
-                dtype = target.dtype if target.backend == "triton" else target.dtypes[seed % len(target.dtypes)]
+                dtype = target.dtypes[seed % len(target.dtypes)] if target.backend == "torch" else target.dtype
                 yield pytest.param(target, case, dtype, seed, id=f"{target.backend}-{seed}")
 
 

@@ -22,39 +22,39 @@ def loss_and_gradients(function, *inputs):
     return loss, *torch.autograd.grad(loss, [x for x in leaves if x.requires_grad])
 
 
-def test_dynamic_shapes_compile_once(full_target):
+def test_dynamic_shapes_compile_once(target):
     def dense(q, k, v, sinks, bias):
         out, lse = pureflash.flash_attn_func(q, k, v, causal=True, s_aux=sinks, attn_mask=bias, return_lse=True)
         return out.float().square().sum() + lse.sum()
 
     compiled = torch.compile(dense, fullgraph=True, dynamic=True, backend="aot_eager")
-    with pureflash.backend(full_target.backend), torch._dynamo.config.patch(error_on_recompile=True):
+    with pureflash.backend(target.backend), torch._dynamo.config.patch(error_on_recompile=True):
         for batch, len_q, len_k in ((3, 20, 30), (5, 41, 17)):
             keys = (batch, len_k, 2, 64)
-            inputs = normal(full_target, (batch, len_q, 4, 64), keys, keys, (4,), (len_q, len_k))
+            inputs = normal(target, (batch, len_q, 4, 64), keys, keys, (4,), (len_q, len_k))
             torch.testing.assert_close(loss_and_gradients(compiled, *inputs), loss_and_gradients(dense, *inputs))
 
 
-def test_packed_with_a_tensor_for_the_maximum(full_target):
+def test_packed_with_a_tensor_for_the_maximum(target):
     def packed(qkv, offsets):
         longest = offsets.diff().max()
         return pureflash.flash_attn_varlen_qkvpacked_func(qkv, offsets, longest, window_size=(9, 0)).float().sum()
 
     compiled = torch.compile(packed, fullgraph=True, dynamic=True)
-    with pureflash.backend(full_target.backend):
+    with pureflash.backend(target.backend):
         for lengths in ([5, 30, 7], [11, 2, 0, 50]):
-            inputs = *normal(full_target, (sum(lengths), 3, 2, 64)), cumulative(lengths, full_target.device)
+            inputs = *normal(target, (sum(lengths), 3, 2, 64)), cumulative(lengths, target.device)
             ours, eager = loss_and_gradients(compiled, *inputs), loss_and_gradients(packed, *inputs)
             torch.testing.assert_close(ours, eager, rtol=1e-2, atol=1e-2)
 
 
-def test_raw_ops_compile(full_target):
+def test_raw_ops_compile(target):
     def both_passes(q, k, v, dq):
         out, lse, _, _ = pureflash.fwd(q, k, v, is_causal=True)
         return out, lse, *pureflash.bwd(out, q, k, v, out, lse, dq, is_causal=True)[1:]
 
-    q, k, v, dq, eager_dq = normal(full_target, *[(2, n, 2, 64) for n in (30, 20, 20, 30, 30)])
-    with pureflash.backend(full_target.backend):
+    q, k, v, dq, eager_dq = normal(target, *[(2, n, 2, 64) for n in (30, 20, 20, 30, 30)])
+    with pureflash.backend(target.backend):
         ours = torch.compile(both_passes, fullgraph=True, backend="aot_eager")(q, k, v, dq)
         torch.testing.assert_close((*ours, dq), (*both_passes(q, k, v, eager_dq), eager_dq))
 
@@ -74,20 +74,20 @@ def test_export(target, strict):
         assert torch.equal(program.module()(*inputs), Model()(*inputs))
 
 
-def test_autocast(full_target):
-    q, k, v = (x.float().requires_grad_() for x in normal(full_target, *[(1, 30, 2, 64)] * 3))
-    with pureflash.backend(full_target.backend):
-        with torch.autocast(full_target.device, full_target.dtype):
-            out = pureflash.flash_attn_func(q, k, v.to(full_target.dtype), softcap=5.0)
+def test_autocast(target):
+    q, k, v = (x.float().requires_grad_() for x in normal(target, *[(1, 30, 2, 64)] * 3))
+    with pureflash.backend(target.backend):
+        with torch.autocast(target.device, target.dtype):
+            out = pureflash.flash_attn_func(q, k, v.to(target.dtype), softcap=5.0)
             out.sum().backward()
         assert torch.equal(out, pureflash.flash_attn_func(*(x.to(out.dtype) for x in (q, k, v)), softcap=5.0))
-    assert out.dtype == full_target.dtype and q.grad.dtype == torch.float32
+    assert out.dtype == target.dtype and q.grad.dtype == torch.float32
 
 
 @pytest.mark.parametrize("name", ["head size 59", "shared bias, deterministic", "sinks"])
-def test_opcheck(full_target, name):
-    with pureflash.backend(full_target.backend):
-        problem = Inputs(NAMED[name], full_target.dtype, full_target.device).problem()._replace(deterministic=True)
+def test_opcheck(target, name):
+    with pureflash.backend(target.backend):
+        problem = Inputs(NAMED[name], target.dtype, target.device).problem()._replace(deterministic=True)
     problem = type(problem)(*(x.detach().requires_grad_(x.requires_grad) if torch.is_tensor(x) else x for x in problem))
     problem = problem._replace(**{name: getattr(problem, name)[:, :9].detach().requires_grad_() for name in "qkv"})
     if problem.mask is not None:

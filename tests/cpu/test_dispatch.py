@@ -17,7 +17,7 @@ from pureflash.backends import devices
 from pureflash.backends import torch as torch_backend
 from pureflash.errors import BuildError
 
-X = torch.randn(1, 9, 2, 8)
+X = torch.randn(1, 40, 2, 8)
 
 
 @pytest.fixture

@@ -3,7 +3,8 @@
 import pytest
 import torch
 from support.calls import assert_matches_oracle, random_on_gpu
-from support.cases import dirty_memory
+from support.cases import check, cumulative, dirty_memory
+from support.named import dense, packed
 from support.oracle import attend
 
 import pureflash
@@ -24,6 +25,8 @@ def forced():
         (3, 1500, 1500, 16, 64, (-1, -1)),
         (7, 100, 2100, 24, 128, (-1, -1)),  # lower tiles
         (40, 33, 100, 8, 64, (-1, -1)),  # too few blocks to hand over
+        (1, 130, 20000, 4, 128, (-1, -1)),  # few long rows, each in many parts
+        (1, 300, 9000, 2, 64, (-1, 0)),
         (2, 2000, 2000, 16, 128, (-1, 0)),  # tickets
         (2, 2000, 700, 16, 64, (-1, 0)),
         (3, 1300, 9000, 12, 128, (300, 70)),  # several sections of heads
@@ -41,10 +44,43 @@ def test_schedules(batch, len_q, len_k, heads, dim, window):
         assert torch.equal(pureflash.flash_attn_func(q, k, v, window_size=window), out)
 
 
-def test_a_hand_over_changes_no_bit():
-    q, k, v = random_on_gpu(*[(1, 4352, 24, 128)] * 3)
-    alone = torch.cat([pureflash.flash_attn_func(*(x[:, :, h : h + 1] for x in (q, k, v))) for h in range(24)], 2)
-    assert torch.equal(pureflash.flash_attn_func(q, k, v), alone)
+@pytest.mark.parametrize(
+    "case",
+    [
+        dense(1100, 1300, heads=16, key_heads=8, dim=128),
+        dense(1300, 1100, heads=16, key_heads=8, causal=True),
+        packed(
+            [(n, n) for n in (1500, 8, 0, 700, 193, 64, 2100)],
+            heads=16,
+            key_heads=4,
+            dim=128,
+            causal=True,
+            spare_rows=300,
+        ),
+        packed([(300, 2000), (1, 700), (200, 200)], heads=32, key_heads=8, dim=128, causal=True, page=16),
+        dense(900, 900, heads=16, key_heads=4, dim=256, causal=True),
+    ],
+    ids=["dense", "causal", "ragged", "paged", "head size 256"],
+)
+def test_both_passes_over_many_tiles(case):
+    check(case, "hopper", torch.bfloat16, "cuda")
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_200_repeats_of_a_ragged_batch_have_the_same_bits(dim):
+    lengths = [1500, 8, 700, 193, 64, 2100, 1, 400]
+    leaves = [x.requires_grad_() for x in random_on_gpu(*[(sum(lengths), heads, dim) for heads in (16, 4, 4)])]
+    offsets = cumulative(lengths, "cuda")
+
+    def run(deterministic):
+        options = {"causal": True, "deterministic": deterministic, "return_lse": True}
+        out, lse = pureflash.flash_attn_varlen_func(*leaves, offsets, offsets, 2100, 2100, **options)
+        dq, dk, dv = torch.autograd.grad(out, leaves, out)
+        return out, lse, dk, dv, *[dq] * deterministic
+
+    for deterministic in (True, False):
+        first = run(deterministic)
+        assert all(torch.equal(a, b) for _ in range(200) for a, b in zip(run(deterministic), first, strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -22,11 +22,11 @@ def test_many_short_dense_sequences(kernel_target):
         torch.testing.assert_close(a[-3:], b)
 
 
-def test_80000_packed_sequences(full_target):
+def test_80000_packed_sequences(target):
     tensors = random_on_gpu(*[(80000, 16, 2, 64)] * 4)
     offsets = torch.arange(80001, dtype=torch.int32, device="cuda") * 16
-    results = attend_with_gradients(full_target, *(x.flatten(0, 1) for x in tensors), offsets, offsets, 16, 16)
-    for whole, alone in zip(results, attend_with_gradients(full_target, *(x[-9:] for x in tensors)), strict=True):
+    results = attend_with_gradients(target, *(x.flatten(0, 1) for x in tensors), offsets, offsets, 16, 16)
+    for whole, alone in zip(results, attend_with_gradients(target, *(x[-9:] for x in tensors)), strict=True):
         torch.testing.assert_close(whole[-9 * 16 :], alone.flatten(0, 1), rtol=0.02, atol=0.02)
     assert_matches_oracle(results[0][-16:], *(x[-1] for x in tensors[:3]))
 
@@ -41,11 +41,22 @@ def test_a_view_that_reaches_past_2_to_the_31(target, axis):
     torch.testing.assert_close(far, near)
 
 
-def test_pages_past_2_to_the_31(full_target):
+def test_pages_past_2_to_the_31(target):
     pool = torch.empty(70000, 2, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
     q, pool[69990:] = random_on_gpu((5, 8, 128), (10, 2, 16, 8, 128))
     table = torch.arange(69990, 70000, dtype=torch.int32, device="cuda")[None]
     cu_q, cu_k = (torch.tensor([0, n], dtype=torch.int32, device="cuda") for n in (5, 160))
-    with pureflash.backend(full_target.backend):
+    with pureflash.backend(target.backend):
         out = pureflash.flash_attn_varlen_func(q, pool[:, 0], pool[:, 1], cu_q, cu_k, 5, 160, block_table=table)
     assert_matches_oracle(out, q, *(pool[69990:, i].flatten(0, 1) for i in (0, 1)))
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+def test_an_append_past_2_to_the_31(target, queries):
+    pool = torch.empty(70000, 2, 16, 8, 128, dtype=torch.bfloat16, device="cuda")
+    q, new, pool[69990:] = random_on_gpu((1, queries, 32, 128), (2, 1, 1, 8, 128), (10, 2, 16, 8, 128))
+    table = torch.arange(69990, 70000, dtype=torch.int32, device="cuda")[None]
+    with pureflash.backend(target.backend):
+        out = pureflash.flash_attn_with_kvcache(q, pool[:, 0], pool[:, 1], *new, cache_seqlens=159, block_table=table)
+    assert torch.equal(pool[-1, :, -1], new[:, 0, 0])
+    assert_matches_oracle(out[0], q[0], *(pool[69990:, i].flatten(0, 1) for i in (0, 1)))

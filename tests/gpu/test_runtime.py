@@ -8,6 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
+from support import cache_cases
+from support.cache_cases import CacheCase, CacheInputs
 from support.calls import assert_matches_oracle, attend_with_gradients, random_on_gpu
 from support.cases import cumulative
 
@@ -66,10 +68,10 @@ def test_a_graph_replays_with_longer_sequences():
     assert_matches_oracle(out[4:], q[4:], k[100:1000], v[100:1000])
 
 
-def test_each_replay_has_a_new_dropout_mask_that_its_backward_shares(full_target):
+def test_each_replay_has_a_new_dropout_mask_that_its_backward_shares(target):
     q, k, dout = random_on_gpu(*[(1, 64, 1, 64)] * 3)
     v = torch.eye(64, dtype=q.dtype, device="cuda")[None, :, None]
-    graph, (out, _, _, dv) = captured(lambda: attend_with_gradients(full_target, q, k, v, dout, dropout_p=0.3))
+    graph, (out, _, _, dv) = captured(lambda: attend_with_gradients(target, q, k, v, dout, dropout_p=0.3))
     graph.replay()
     first = out.clone()
     graph.replay()
@@ -111,13 +113,11 @@ def test_new_sizes_compile_nothing(kernel_target):
 
 
 def test_the_tensors_device_is_made_current_for_the_launch(monkeypatch):
-    import triton
-
     (x,) = random_on_gpu((1, 128, 4, 64))
     guard = mock.MagicMock()
     compiled = mock.Mock()
     compiled.run.side_effect = lambda *_: guard.launched()
-    monkeypatch.setattr(triton.runtime.driver.active, "get_current_device", lambda: x.device.index + 1)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: x.device.index + 1)
     monkeypatch.setattr(torch.cuda, "device", guard.device)
     launch._runner(compiled, x.device, 0)(1, ())
     assert [call[0] for call in guard.mock_calls] == ["device", "device().__enter__", "launched", "device().__exit__"]
@@ -162,3 +162,47 @@ def test_float32_follows_torchs_tf32_setting():
             torch.set_float32_matmul_precision("highest")
     assert_matches_oracle(true[0], q[0], k[0], v[0])
     assert 1e-5 < (rough - true).abs().max() < 2e-2
+
+
+@pytest.mark.parametrize("splits", [0, 4])
+def test_decode_graphs_replay_side_by_side_with_new_lengths_and_tables(splits):
+    runs = []
+    for seed in range(2):
+        captured_with = CacheInputs(CacheCase((3000, 5, 700), page=16, splits=splits), torch.bfloat16, "cuda", seed)
+        graph, out = captured(lambda given=captured_with.arguments: pureflash.flash_attn_with_kvcache(**given))
+        replayed_with = CacheInputs(CacheCase((-1, 3000, 64), page=16, splits=splits), torch.bfloat16, "cuda", seed + 2)
+        for name, x in replayed_with.arguments.items():
+            if torch.is_tensor(x):
+                captured_with.arguments[name].copy_(x)
+        runs.append((torch.cuda.Stream(), graph, out, captured_with, replayed_with))
+    torch.cuda.synchronize()
+    for stream, graph, *_ in runs * 50:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    for _, _, out, captured_with, replayed_with in runs:
+        assert torch.equal(out, pureflash.flash_attn_with_kvcache(**replayed_with.arguments))
+        torch.testing.assert_close(captured_with.pool, replayed_with.pool, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("case", [CacheCase(page=16, rotary=32, alibi=True), CacheCase(dim=59), CacheCase(sinks=True)])
+def test_a_repeated_decode_call_reads_its_own_tensors(case):
+    for seed in range(3):
+        cache_cases.check(case, "triton", torch.bfloat16, "cuda", seed)
+
+
+def test_decode_steps_see_the_step_before():
+    """Each step's query and new keys are the last one's output, with no other kernel in between."""
+    q, *caches = random_on_gpu((2, 1, 4, 128), *[(2, 2048, 4, 128)] * 2)
+    lengths = torch.arange(1000, 1100, dtype=torch.int32, device="cuda")[:, None].repeat(1, 4)[:, :2]
+
+    def steps(between):
+        x, copies = q, [cache.clone() for cache in caches]
+        for length in lengths:
+            x = pureflash.flash_attn_with_kvcache(x, *copies, x, x, cache_seqlens=length)
+            between()
+        return x
+
+    graph, out = captured(lambda: steps(lambda: None))
+    graph.replay()
+    assert torch.equal(out, steps(torch.cuda.synchronize))

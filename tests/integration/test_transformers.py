@@ -214,9 +214,9 @@ def test_a_real_model():
     pureflash.register()
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ours, eager = (
-        transformers.AutoModelForCausalLM.from_pretrained(name, attn_implementation=kind, dtype=torch.float32).to(
-            DEVICE
-        )
+        transformers.AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation=kind, dtype=torch.float32, use_kernels=False
+        ).to(DEVICE)
         for kind in ("pureflash2", "eager")
     )
     texts = ["The capital of France is", "Attention weighs each earlier token, and", "1, 2, 3,"]

@@ -19,8 +19,6 @@ def attend_with_gradients(target, q, k, v, dout, *packing, **options):
     dirty_memory(q.device)
     with pureflash.backend(target.backend):
         out = (pureflash.flash_attn_varlen_func if packing else pureflash.flash_attn_func)(*leaves, *packing, **options)
-    if target.backend == "hopper":  # it has no backward pass
-        return (out.detach(),)
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
 

@@ -38,8 +38,13 @@ class Case:
 
     @property
     def suits_hopper(self):
-        plain = not (self.packed or self.softcap or self.alibi or self.sinks or self.mask or self.dropout)
-        return plain and max(self.dim, self.dim_v or 0) <= 128 and (self.scale is None or self.scale > 0)
+        paging = not self.page or not (self.page % 8 or self.leftpad or self.dim % 8)
+        plain = not (self.mask or self.dropout) and paging
+        return plain and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
+
+    @property
+    def suits_hopper_backward(self):
+        return max(self.dim, self.dim_v or 0) <= 128 and not (self.unused_keys or self.leftpad)
 
 
 def cumulative(lengths, device):
@@ -181,7 +186,7 @@ def check(case, backend, dtype, device, seed=0):
     out, lse = ops.attend(problem)
     assert out.dtype == dtype and out.is_contiguous() and lse.is_contiguous()
     ours = {"out": out, "lse": lse}
-    if not case.page and backend != "hopper":
+    if not case.page and (backend != "hopper" or case.suits_hopper_backward):
         outputs, gradients = [out], [inputs.rows(inputs.dout)]
         if case.lse_gradient:
             outputs, gradients = [out, lse], [*gradients, inputs.lse(inputs.dlse, 0).to(lse.dtype)]

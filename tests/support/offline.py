@@ -43,15 +43,18 @@ class AbsentGpu:
         return 0
 
 
-def spilled_bytes(compiled):
+def machine_code(compiled):
+    """Bytes of spilled registers, and whether ptxas ran out of them and made each tensor-core instruction wait."""
     if "cubin" not in compiled.asm:
-        return None
+        return {}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         tool = pathlib.Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        usage = subprocess.run([tool, "-res-usage", cubin.name], capture_output=True, text=True).stdout
-    return int(found[1]) if (found := re.search(r"STACK:(\d+)", usage)) else None
+        flags = ["-res-usage", *["-sass"] * compiled.name.startswith("hopper")]
+        text = subprocess.run([tool, *flags, cubin.name], capture_output=True, text=True).stdout
+    stack = re.search(r"STACK:(\d+)", text)  # an older cuobjdump cannot read the newest GPUs' code
+    return {"spilled": stack and int(stack[1]), "serialised": text.count("WARPGROUP.DEPBAR") >= text.count("HGMMA") > 0}
 
 
 def compile_call(backend, architecture, dtype, case):
@@ -62,7 +65,7 @@ def compile_call(backend, architecture, dtype, case):
     def report(kernel, device, programs, arguments, variant):
         compiled = kernel.compile(arguments, variant)
         record = {"kernel": compiled.name, "architecture": architecture, "dtype": dtype, "variant": repr(variant)}
-        print(json.dumps(record | {"shared": compiled.metadata.shared, "spilled": spilled_bytes(compiled)}), flush=True)
+        print(json.dumps(record | {"shared": compiled.metadata.shared} | machine_code(compiled)), flush=True)
 
     host = importlib.import_module(f"pureflash.backends.{backend}")
     problem = (CacheInputs if isinstance(case, CacheCase) else Inputs)(case, getattr(torch, dtype), "cpu").problem()
@@ -72,7 +75,7 @@ def compile_call(backend, architecture, dtype, case):
         torch.no_grad(),
     ):
         out, lse = host.forward(problem)
-        if case.page or problem.cache:
+        if case.page or problem.cache or __import__("os").environ.get("FWD"):
             return
         upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
         if host.refusal(problem, upstream) is None:

@@ -1,73 +1,45 @@
 """The forward kernel: persistent and warp-specialised.
 
-One producer warp follows the schedule and feeds Q, K and V through TMA. Each consumer warpgroup owns 64 query rows
-and runs the plain algorithm on them. The overlap comes from there being several, which take turns: while two are in
-their softmax, the third has the tensor cores.
+One producer warp feeds the consumer warpgroups. Each of them owns 64 query rows and runs the plain algorithm on them.
+The overlap comes from there being several, which take turns: while the others are in their softmax, one has the tensor
+cores. Three of them leave each thread some 20 registers beside its scores and output, so consumers keep little: they
+read their task again wherever they need it, and no loop hoists what it could recompute.
 """
 
 from typing import NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ..shared import softmax
-from ..shared.band import not_left, not_right, query_band, span
+from ..shared.band import Band, span
 from ..shared.compat import tma_store
-from . import ring, schedule, turns
-from .schedule import ROWS
-from .workspace import resume, suspend
+from ..shared.launch import Bytes
+from ..shared.scores import altered
+from . import board, fragments, ring, turns, workspace
+from .boxes import corner
+from .forward_producer import Channels, Task, produce
+from .fragments import ROWS, as_rows
+
+TASK_FIELDS = gl.constexpr(len(Task._fields))
 
 
-class Shape(NamedTuple):
-    len_q: int
-    len_k: int
-    heads: int
-    heads_per_key: int
-    window_left: int
-    window_right: int
-    scale: float
-
-
-class Channels(NamedTuple):
-    """From the producer to the consumers. A tile's output leaves through its slot of `q`."""
-
-    q: ring.Ring
-    k: ring.Ring
-    v: ring.Ring
-    board: gl.shared_memory_descriptor
+class Results(NamedTuple):
+    lse_ptr: Bytes
+    sinks_ptr: Tensor | None
 
 
 @gluon.jit
-def _produce(q_desc, k_desc, v_desc, channels, shape, plan, workspace, C: gl.constexpr):
-    band = query_band(shape.len_q, shape.len_k, shape.window_left, shape.window_right)
-    step, use = gl.to_tensor(0), gl.to_tensor(0)
-    working = gl.to_tensor(True)
-    while working:
-        task = schedule.next_task(step, plan, shape.heads, band, workspace, C.block_n)
-        working = task.batch >= 0
-        ring.wait_empty(channels.q, step)
-        schedule.post(channels.board, ring.slot(channels.q, step), task)  # published by the arrivals below
-        for group in gl.static_range(C.groups):
-            row = task.row + group * ROWS
-            if working & (row >= 0) & (group < plan.height):
-                ring.fill(channels.q, step, q_desc, [task.batch, row, task.head, 0], group)
-            else:
-                ring.leave_unfilled(channels.q, step)
-        key_head = task.head // shape.heads_per_key
-        for block in range(task.first, gl.where(working, task.stop, 0)):
-            ring.wait_empty(channels.k, use)
-            ring.fill(channels.k, use, k_desc, [task.batch, block * C.block_n, key_head, 0])
-            ring.wait_empty(channels.v, use)
-            ring.fill(channels.v, use, v_desc, [task.batch, block * C.block_n, key_head, 0])
-            use += 1
-        step += 1
+def _task(channels, step):
+    return Task(*board.read(channels.board, ring.slot(channels.q, step), TASK_FIELDS))
+
+
+@gluon.jit
+def _band(task):
+    return Band(task.len_q, task.len_k, task.low, task.high)
 
 
 @gluon.jit
@@ -85,138 +57,138 @@ def _pass_over(channels, use, blocks, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _lane_sums(weights):
-    """Row sums within each thread. A row's four lanes are added up only once, after the last block."""
-    return gl.sum(gl.sum(weights.reshape([weights.shape[0], weights.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def _as_rows(x, matrix):
-    """`x` (rows,), with each value in the threads that hold that row of `matrix`."""
-    return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
-
-
-@gluon.jit
-def _task(channels, step):
-    """Consumers read their task again wherever they need it: kept across the main loop, it would spill registers."""
-    return schedule.read(channels.board, ring.slot(channels.q, step))
-
-
-@gluon.jit
-def _masked(scores, band, first_row, block, left_too):
-    rows = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
-    # Bits 1 and 2 of a column come from the lane. The others are constants, which take no registers.
-    columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    origin, offsets = block * scores.shape[1] + (columns & 6), columns & ~6
-    scores = gl.where(not_right(band, rows, origin, offsets), scores, -float("inf"))
-    if left_too:
-        scores = gl.where(not_left(band, rows, origin, offsets), scores, -float("inf"))
+def _scores(q, channels, use, GROUP: gl.constexpr, C: gl.constexpr):
+    ring.wait_full(channels.k, use)
+    turns.take(GROUP)
+    keys = ring.matrix(channels.k, use).permute((1, 0))
+    scores = warpgroup_mma_wait(
+        0, deps=[warpgroup_mma(q, keys, fragments.zeros(C.block_n), use_acc=False, is_async=True)]
+    )
+    turns.give(GROUP, C.groups)
+    ring.release(channels.k, use)
+    # A wait here, not before its use, also keeps ptxas from sinking the two lines above into the softmax.
+    ring.wait_full(channels.v, use)
     return scores
 
 
 @gluon.jit
-def _start_half(scores, v, top, total, acc, scale, OPERAND: gl.constexpr):
-    weights = softmax.weigh(scores, _as_rows(top, scores), scale)
-    total += gl.convert_layout(_lane_sums(weights), total.type.layout, assert_trivial=True)
-    weights = gl.convert_layout(weights.to(v.dtype), OPERAND, assert_trivial=True)
-    return weights, total, warpgroup_mma(weights, v, acc, is_async=True)
+def _accumulate(acc, weights, v):
+    """acc + weights @ v, in two halves, so that the tensor cores start while the later exponentials still run."""
+    HALF: gl.constexpr = weights.shape[1] // 2
+    LAYOUT: gl.constexpr = acc.type.layout
+    early, late = fragments.halves(weights)
+    early = fragments.as_operand(early, v.dtype, LAYOUT)
+    pending = warpgroup_mma(early, v.slice(0, HALF), acc, is_async=True)
+    late = fragments.as_operand(late, v.dtype, LAYOUT)
+    pending = warpgroup_mma(late, v.slice(HALF, HALF), pending, is_async=True)
+    return warpgroup_mma_wait(0, deps=[pending, early, late])[0]
 
 
 @gluon.jit
-def _accumulate(scores, v, top, total, acc, scale):
-    """Adds a block to total and acc in two halves: the tensor cores start while the later exponentials still run."""
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
-    HALF: gl.constexpr = scores.shape[1] // 2
-    early, late = scores.reshape([ROWS, 2, HALF]).permute(0, 2, 1).split()
-    early, total, pending = _start_half(early, v.slice(0, HALF), top, total, acc, scale, OPERAND)
-    late, total, pending = _start_half(late, v.slice(HALF, HALF), top, total, pending, scale, OPERAND)
-    return total, warpgroup_mma_wait(0, deps=[pending, early, late])[0]
+def _attend(channels, step, use, first, stop, seen, how, GROUP: gl.constexpr, C: gl.constexpr):
+    """(out, lse) over the key blocks [first, stop)."""
+    q, acc = ring.matrix(channels.q, step, GROUP), fragments.zeros(C.block_dv)
+    scale = gl.to_tensor(1.0) if C.scale_first else how.scale
+    rows = fragments.row_numbers(fragments.zeros(C.block_n))
+    total = fragments.lanes(0.0)
+    top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, total.type.layout))
+    for block in tl.range(first, stop, disable_licm=True):
+        scores = _scores(q, channels, use, GROUP, C)
+        if C.scale_first:
+            task, keys = _task(channels, step), block * C.block_n + fragments.column_numbers(scores)[None, :]
+            scores = altered(scores, how, task, task.head, (task.row + GROUP * ROWS + rows)[:, None], keys)[0]
+        if (block < seen.clear_first) | (block >= seen.clear_stop):
+            task = _task(channels, step)
+            row, left_too = task.row + GROUP * ROWS, block < seen.clear_first
+            scores = fragments.masked(scores, _band(task), row, block * C.block_n, left_too, -float("inf"))
+        top, shrink = softmax.advance(fragments.lane_maxima(scores), top, scale)
+        weights = softmax.weigh(scores, as_rows(top, scores), scale)
+        total = fragments.lane_sums(weights, total * shrink[:, None])
+        acc = _accumulate(acc * as_rows(shrink, acc)[:, None], weights, ring.matrix(channels.v, use))
+        ring.release(channels.v, use)
+        use += 1
+    norm, lse = softmax.conclude(top, gl.sum(total, 1), scale)
+    return acc * as_rows(norm, acc)[:, None], as_rows(lse, acc)
 
 
 @gluon.jit
-def _consume(out_desc, lse_ptr, channels, shape, height, workspace, GROUP: gl.constexpr, C: gl.constexpr):
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.block_n, 16])
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, C.block_d, 16])
-    no_scores = gl.zeros([ROWS, C.block_n], gl.float32, SCORES)
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
-    band = query_band(shape.len_q, shape.len_k, shape.window_left, shape.window_right)
+def _deliver(out, lse, channels, step, out_desc, results, shape, batch, space, GROUP: gl.constexpr, C: gl.constexpr):
+    task, record = _task(channels, step), gl.program_id(0) * C.groups + GROUP
+    if task.leaves != 0:
+        workspace.leave(space, record, out, lse)
+    else:
+        for before in tl.range(task.merges, disable_licm=True):
+            out, lse = workspace.merge(space, record - (before + 1) * C.groups, out, lse)
+        if results.sinks_ptr is not None:
+            share, _, lse = softmax.two_shares(lse, gl.load(results.sinks_ptr + task.head))
+            out *= share[:, None]
+        row, staging = task.row + GROUP * ROWS, ring.matrix(channels.q, step, GROUP)
+        if C.block_dv < C.block_d:  # TMA clips the other channels
+            staging = staging.slice(0, C.block_dv, 1)
+        staging.store(out.to(staging.dtype))
+        fence_async_shared()
+        where = corner(task.origin, row, task.len_q, task.head, C.packed)
+        tma_store(out_desc, where, ring.box(channels.q, step, GROUP))
+        head = task.head if C.packed else task.index * shape.heads + task.head
+        start = head.to(gl.int64) * batch.rows_q + (task.origin + row if C.packed else row)
+        rows = fragments.row_numbers(out)
+        gl.store(results.lse_ptr.to(gl.pointer_type(gl.float32)) + start + rows, lse, rows < task.len_q - row)
+
+
+@gluon.jit
+def _consume(channels, out_desc, results, shape, batch, how, space, GROUP: gl.constexpr, C: gl.constexpr):
     step, use = gl.to_tensor(0), gl.to_tensor(0)
-    if C.groups - 1 == GROUP:
+    if C.groups == GROUP + 1:
         turns.give(GROUP, C.groups)
     ring.wait_full(channels.q, step)
-    task = _task(channels, step)
-    while tl.condition(task.batch >= 0, disable_licm=True):  # hoisted addresses would spill
-        row = task.row + GROUP * ROWS
-        stop_use = use + task.stop - task.first
-        if (row >= 0) & (height > GROUP):
-            seen = span(band, row, row + ROWS, C.block_n)
+    while tl.condition(_task(channels, step).head >= 0, disable_licm=True):
+        task = _task(channels, step)
+        row, stop_use = task.row + GROUP * ROWS, use + task.stop - task.first
+        if (row >= 0) & (shape.height > GROUP):
+            seen = span(_band(task), row, row + ROWS, C.block_n)
             first = gl.minimum(gl.maximum(seen.first, task.first), task.stop)
+            stop = gl.maximum(gl.minimum(seen.stop, task.stop), first)
             use = _pass_over(channels, use, first - task.first, GROUP, C)
-
-            q = ring.matrix(channels.q, step, GROUP)
-            top = gl.full([ROWS], -float("inf"), gl.float32, rows.type.layout)
-            total = _lane_sums(no_scores)
-            acc = gl.zeros([ROWS, C.block_d], gl.float32, ACC)
-            if task.resumes != 0:
-                top, total, acc = resume(workspace, (gl.program_id(0) - 1) * C.groups + GROUP, top, total, acc)
-
-            for block in tl.range(first, gl.minimum(seen.stop, task.stop), disable_licm=True):
-                ring.wait_full(channels.k, use)
-                turns.take(GROUP)
-                keys = ring.matrix(channels.k, use).permute((1, 0))
-                pending = warpgroup_mma(q, keys, no_scores, use_acc=False, is_async=True)
-                scores = warpgroup_mma_wait(0, deps=[pending])
-                turns.give(GROUP, C.groups)
-                ring.release(channels.k, use)
-                # A wait here, not before its use, also keeps ptxas from sinking the two lines above into the softmax.
-                ring.wait_full(channels.v, use)
-                if (block < seen.clear_first) | (block >= seen.clear_stop):
-                    first_row = row
-                    scores = _masked(scores, band, first_row, block, block < seen.clear_first)
-                top, shrink = softmax.advance(scores, top, shape.scale)
-                total, acc = total * _as_rows(shrink, total)[:, None], acc * _as_rows(shrink, acc)[:, None]
-                total, acc = _accumulate(scores, ring.matrix(channels.v, use), top, total, acc, shape.scale)
-                ring.release(channels.v, use)
-                use += 1
-
-            task = _task(channels, step)
-            row = task.row + GROUP * ROWS
-            if task.suspends != 0:
-                suspend(workspace, gl.program_id(0) * C.groups + GROUP, top, total, acc)
-            else:
-                norm, lse = softmax.conclude(top, gl.convert_layout(gl.sum(total, 1), top.type.layout), shape.scale)
-                q.store((acc * _as_rows(norm, acc)[:, None]).to(q.dtype))
-                fence_async_shared()
-                tma_store(out_desc, [task.batch, row, task.head, 0], ring.box(channels.q, step, GROUP))
-                lse_at = (task.batch * shape.heads + task.head).to(gl.int64) * shape.len_q + row
-                gl.store(lse_ptr + lse_at + rows, lse, row + rows < shape.len_q)
+            out, lse = _attend(channels, step, use, first, stop, seen, how, GROUP, C)
+            use += stop - first
+            _deliver(out, lse, channels, step, out_desc, results, shape, batch, space, GROUP, C)
         use = _pass_over(channels, use, stop_use - use, GROUP, C)
         tma.store_wait(0)
         ring.release(channels.q, step)
         step += 1
         ring.wait_full(channels.q, step)
-        task = _task(channels, step)
     if GROUP == 0:
         turns.take(GROUP)
 
 
 @gluon.jit
-def hopper_forward(q_desc, k_desc, v_desc, out_desc, lse_ptr, shape, plan, workspace, C: gl.constexpr):
+def hopper_forward(q_desc, k_desc, v_desc, out_desc, results, shape, batch, how, plan, space, C: gl.constexpr):
     channels = Channels(
-        ring.make(q_desc, C.q_stages, C.groups, C.groups),
-        ring.make(k_desc, C.stages, 1, C.groups),
-        ring.make(v_desc, C.stages, 1, C.groups),
-        schedule.make_board(C.q_stages),
+        ring.make(q_desc, ROWS, C.block_d, C.q_stages, C.groups, C.groups, C.groups),
+        ring.make(k_desc, C.block_n, C.block_d, C.stages, 1, 1, C.groups),
+        ring.make(v_desc, C.block_n, C.block_dv, C.stages, 1, 1, C.groups),
+        board.make(C.q_stages),
     )
     fence_async_shared()  # TMA must see the barriers initialised
-    gl.warp_specialize(
-        [
-            (_consume, (out_desc, lse_ptr, channels, shape, plan.height, workspace, 0, C)),
-            (_consume, (out_desc, lse_ptr, channels, shape, plan.height, workspace, 1, C)),
-            (_consume, (out_desc, lse_ptr, channels, shape, plan.height, workspace, 2, C)),
-            (_produce, (q_desc, k_desc, v_desc, channels, shape, plan, workspace, C)),
-        ],
-        [4, 4, 1],
-        # 128 threads x (3 x 160 + 32) registers are the whole file.
-        [160, 160, 32],
-    )
+    # The registers of all warpgroups, the producer's too, add up to the 512 that a thread's lane has.
+    if C.groups == 3:
+        gl.warp_specialize(
+            [
+                (_consume, (channels, out_desc, results, shape, batch, how, space, 0, C)),
+                (_consume, (channels, out_desc, results, shape, batch, how, space, 1, C)),
+                (_consume, (channels, out_desc, results, shape, batch, how, space, 2, C)),
+                (produce, (q_desc, k_desc, v_desc, channels, shape, batch, plan, space, C)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_consume, (channels, out_desc, results, shape, batch, how, space, 0, C)),
+                (_consume, (channels, out_desc, results, shape, batch, how, space, 1, C)),
+                (produce, (q_desc, k_desc, v_desc, channels, shape, batch, plan, space, C)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

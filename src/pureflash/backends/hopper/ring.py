@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..shared.compat import tma_load
+from ..shared.compat import as_boxes, tma_load
 
 
 class Ring(NamedTuple):
@@ -19,12 +19,20 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make(desc, DEPTH: gl.constexpr, BOXES: gl.constexpr, READERS: gl.constexpr):
-    boxes = gl.allocate_shared_memory(desc.dtype, [DEPTH * BOXES] + desc.block_type.shape, desc.layout)
+def make(
+    desc,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    BOXES: gl.constexpr,
+    FILLS: gl.constexpr,
+    READERS: gl.constexpr,
+):
+    boxes = gl.allocate_shared_memory(desc.dtype, [DEPTH * BOXES, 1, ROWS, 1, COLUMNS], desc.layout)
     full = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(DEPTH):
-        mbarrier.init(full.index(i), count=BOXES)
+        mbarrier.init(full.index(i), count=FILLS)
         mbarrier.init(empty.index(i), count=READERS)
     return Ring(boxes, full, empty)
 
@@ -56,15 +64,40 @@ def wait_empty(ring, use):
 
 
 @gluon.jit
-def fill(ring, use, desc, coordinates, BOX: gl.constexpr = 0):
-    full = ring.full.index(slot(ring, use))
-    mbarrier.expect(full, desc.block_type.nbytes)
-    tma_load(desc, coordinates, full, box(ring, use, BOX))
+def expect_whole(ring, use):
+    """Counts one of the slot's fills as done once a box's bytes are there."""
+    BYTES: gl.constexpr = ring.boxes.shape[2] * ring.boxes.shape[4] * ring.boxes.dtype.primitive_bitwidth // 8
+    mbarrier.expect(ring.full.index(slot(ring, use)), BYTES)
 
 
 @gluon.jit
-def leave_unfilled(ring, use):
-    """Counts one box of the slot as there."""
+def fill(ring, use, desc, coordinates, BOX: gl.constexpr = 0):
+    expect_whole(ring, use)
+    tma_load(desc, coordinates, ring.full.index(slot(ring, use)), box(ring, use, BOX))
+
+
+@gluon.jit
+def fill_piece(ring, use, desc, coordinates, piece):
+    """Some rows of a slot's one box, which lies in shared memory as columns of 64 channels."""
+    COLUMNS: gl.constexpr = ring.boxes.shape[4] // 64
+    PIECES: gl.constexpr = ring.boxes.shape[2] // desc.block_shape[1]
+    pieces = as_boxes(ring.boxes, ring.boxes.shape[0] * COLUMNS * PIECES, desc.block_shape[1], 64)
+    for column in gl.static_range(COLUMNS):
+        place = pieces.index((slot(ring, use) * COLUMNS + column) * PIECES + piece)
+        corner = [coordinates[0], coordinates[1], coordinates[2], column * 64]
+        tma_load(desc, corner, ring.full.index(slot(ring, use)), place)
+
+
+@gluon.jit
+def fill_beside(ring, use, desc, coordinates, memory):
+    """Other memory, that is to be there when the slot is."""
+    mbarrier.expect(ring.full.index(slot(ring, use)), desc.block_type.nbytes)
+    tma_load(desc, coordinates, ring.full.index(slot(ring, use)), memory)
+
+
+@gluon.jit
+def arrive(ring, use):
+    """Counts one of the slot's fills as done, without a copy."""
     mbarrier.arrive(ring.full.index(slot(ring, use)))
 
 

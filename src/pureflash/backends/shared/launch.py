@@ -18,10 +18,12 @@ from torch import Tensor
 
 from ...errors import BuildError
 from ..devices import interpreting
+from .operands import Described
 
 # Annotations for the fields of a kernel's argument records. A plain `int` has 32 bits.
 Wide = NewType("Wide", int)
 Aligned = NewType("Aligned", Tensor)  # starts at a multiple of 16 bytes
+Bytes = NewType("Bytes", int)  # an address that the kernel gets as an aligned pointer to bytes
 
 _NOT_A_BUILD_FAULT = re.compile("out of memory|illegal|misaligned|device-side assert|launch fail|uncorrectable", re.I)
 
@@ -33,7 +35,7 @@ class Variant(Protocol):
         """For Triton's compiler."""
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
-        """The kernel gets its first tensors as TMA descriptors, one for each of these block shapes."""
+        """The first arguments are `Described`. The kernel gets them as TMA descriptors, one for each of these block shapes."""
 
 
 Runner = Callable[[int, tuple[Any, ...]], None]  # (programs, arguments)
@@ -49,9 +51,11 @@ class Kernel:
         self._failures: dict[tuple[Variant, torch.device], str] = {}
         self._lock = threading.Lock()
 
-    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
+    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> Runner:
         """Runs on the current stream of `device`. Raises `BuildError` only if nothing was launched."""
-        (self._runners.get((variant, device)) or self._load(device, arguments, variant))(programs, arguments)
+        runner = self._runners.get((variant, device)) or self._load(device, arguments, variant)
+        runner(programs, arguments)
+        return runner
 
     def compile(self, arguments: tuple[Any, ...], variant: Variant) -> Any:
         """Compiles for Triton's active target, through its cache on disk."""
@@ -93,17 +97,20 @@ def _stand_in(value: Any, annotation: Any = None) -> Any:
         return _Pointer(value.dtype, 16 if Aligned in (annotation, *get_args(annotation)) else 1)
     if isinstance(value, tuple):
         return type(value)(*map(_stand_in, value, type(value).__annotations__.values()))
+    if Bytes in (annotation, *get_args(annotation)):
+        return _Pointer(torch.uint8, 16)
     if isinstance(value, int):
         return 2**40 + 1 if annotation is Wide else 3
     return value
 
 
-def _descriptor(x: Tensor, box: tuple[int, ...]) -> Any:
+def _descriptor(source: Described, box: tuple[int, ...]) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    swizzle = min(box[-1] * x.element_size(), 128)
-    return TensorDescriptor.from_tensor(x, list(box), NVMMASharedLayout(swizzle, 8 * x.element_size(), rank=x.dim()))
+    x, _, shape, strides = source
+    layout = NVMMASharedLayout(128 if len(box) > 1 else 0, 8 * x.element_size(), rank=len(box))
+    return TensorDescriptor(x, list(shape), list(strides), list(box), layout)
 
 
 def _constants(variant: Any) -> Any:
@@ -114,7 +121,8 @@ def _constants(variant: Any) -> Any:
 def _runner(compiled: Any, device: torch.device, descriptors: int) -> Runner:
     compiled._init_handles()
     driver, index = triton.runtime.driver.active, device.index
-    current_device, current_stream = driver.get_current_device, driver.get_current_stream
+    current_device = torch._C._cuda_getDevice if device.type == "cuda" else driver.get_current_device
+    current_stream = driver.get_current_stream
     start = _with_descriptors(compiled) if descriptors else _plain(compiled)
 
     def run(programs: int, arguments: tuple[Any, ...]) -> None:
@@ -152,9 +160,8 @@ def _with_descriptors(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], No
 
     def start(programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
         flat = []
-        for x, (swizzle, size, kind, box) in zip(arguments, formats, strict=False):
-            shape, strides = x.shape, x.stride()
-            flat.append(encode(x.data_ptr(), swizzle, size, kind, box, shape, strides, 0))
+        for (_, address, shape, strides), (swizzle, size, kind, box) in zip(arguments, formats, strict=False):
+            flat.append(encode(address, swizzle, size, kind, box, shape, strides, 0))
             flat += shape
             flat += strides
         flat += arguments[count:]

@@ -1,17 +1,37 @@
 """Tensors as the kernels read them: in 16-byte pieces, with adjacent channels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 # Strides and head sizes are multiples of this many elements.
 VECTOR = 8
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
+
+Described = tuple[Tensor, int, Sequence[int], Sequence[int]]  # with its address, shape and strides
+
+
+def _fits(address: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return strides[-1] == 1 and not ((strides[0] | strides[1] | strides[-2] | shape[-1]) % VECTOR or address % 16)
 
 
 def is_aligned(x: Tensor) -> bool:
-    strides = x.stride()
-    return strides[-1] == 1 and not (
-        (strides[0] | strides[1] | strides[-2] | x.shape[-1]) % VECTOR or x.data_ptr() % 16
-    )
+    return _fits(x.data_ptr(), x.shape, x.stride())
+
+
+def described(x: Tensor) -> Described:
+    """`aligned(x)`, asking torch for each fact only once."""
+    address, shape, strides = x.data_ptr(), x.shape, x.stride()
+    return (x, address, shape, strides) if _fits(address, shape, strides) else described(aligned(x))
+
+
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty_strided`. The allocator of Inductor's own code takes half the time, but only on the current GPU."""
+    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+        return _empty_on_current_gpu(shape, strides, dtype)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -41,8 +41,8 @@ def broadcast(x: Tensor | None) -> Scores:
 
 
 def alterations(problem: Problem) -> Alterations:
-    slopes = None if problem.alibi_slopes is None else problem.alibi_slopes[..., None, None]
-    return Alterations(problem.scale, problem.softcap or None, broadcast(slopes), broadcast(problem.mask))
+    slopes = _ABSENT if problem.alibi_slopes is None else broadcast(problem.alibi_slopes[..., None, None])
+    return Alterations(problem.scale, problem.softcap or None, slopes, broadcast(problem.mask))
 
 
 @triton.jit

@@ -16,7 +16,6 @@ from .launch import Wide
 class Pages(NamedTuple):
     table_ptr: Tensor | None
     sequence_stride: Wide
-    entry_stride: Wide
     pool: int  # pages in k and v, or rows of a dense cache
 
 
@@ -45,9 +44,10 @@ class Sequence(NamedTuple):
 
 def batch_of(problem: Problem) -> Batch:
     table, (pool, *_), rows_k = problem.block_table, problem.k.shape, problem.k.shape[-3]
-    pages = Pages(None, Wide(0), Wide(0), pool)
+    pages = Pages(None, Wide(0), pool)
     if table is not None:
-        pages = Pages(table, Wide(table.stride(0)), Wide(table.stride(1)), pool)
+        table = table if table.stride(1) == 1 else table.contiguous()
+        pages = Pages(table, Wide(table.stride(0)), pool)
         rows_k = min(table.shape[1] * rows_k, MAX_ROWS)
     lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.seqused_k, problem.leftpad_k
     indices = None if problem.cache is None else problem.cache.cache_batch_idx
@@ -126,7 +126,6 @@ def sequence_at(batch, index):
 @triton.jit
 def page_of(pages, sequence, slots, wanted, PAGE: tl.constexpr):
     """(the page that holds each slot of a sequence, whether there is one)."""
-    page = tl.load(
-        pages.table_ptr + sequence.index * pages.sequence_stride + slots // PAGE * pages.entry_stride, wanted, -1
-    )
-    return page, (page >= 0) & (page < pages.pool)
+    entries = pages.table_ptr + sequence.index * pages.sequence_stride
+    page = tl.load(entries + slots.to(tl.uint32) // PAGE, wanted, -1)
+    return page, page.to(tl.uint32) < pages.pool.to(tl.uint32)

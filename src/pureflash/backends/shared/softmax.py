@@ -54,17 +54,21 @@ def conclude(top, total, scale):
 
 
 @triton.jit
-def joined(a, b):
-    """(the larger of two logits, the weight of each relative to it)."""
+def two_shares(a, b):
+    """For the LSEs over two disjoint sets of keys (a sink is one): the share of each, and the LSE over both."""
     top = tl.maximum(a, b)
-    return top, tl.exp(a - _finite(top)), tl.exp(b - _finite(top))
+    a, b = tl.exp(a - _finite(top)), tl.exp(b - _finite(top))
+    norm = tl.where(a + b == 0, 0.0, 1 / (a + b))
+    return a * norm, b * norm, top + tl.log(a + b)
 
 
 @triton.jit
-def with_sink(norm, lse, sink):
-    """`conclude`'s results, with one more logit in the denominator."""
-    top, keys, other = joined(lse, sink)
-    return tl.where(keys == 0, 0.0, norm * keys / (keys + other)), top + tl.log(keys + other)
+def shares(lses):
+    """`two_shares` for LSEs (parts, rows)."""
+    top = tl.max(lses, 0)
+    weights = tl.exp(lses - _finite(top)[None, :])
+    total = tl.sum(weights, 0)
+    return weights * tl.where(total == 0, 0.0, 1 / total)[None, :], top + tl.log(total)
 
 
 @triton.jit

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .launch import Wide
+from .launch import Aligned, Bytes, Wide
 
 MARK = Wide(2**62 + secrets.randbits(61))
 
 
 class Workspace(NamedTuple):
-    address: Wide  # 0 when the call needs none
+    ptr: Bytes | Aligned  # 0 when the call needs none
     mark: Wide = MARK
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ...conventions import PADDING
+from ...conventions import PADDING, marked
 from ...errors import InputError
 from ...merge import by_row, merge_states
 from ...problem import Gradients, Problem, Upstream
@@ -47,7 +47,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     with _plain_arithmetic(problem):
         dq, dk, dv = (_Sum(x, x.shape) for x in problem[:3])
-        lse = by_row(upstream.lse.nan_to_num(math.nan, math.inf, math.inf))
+        lse = by_row(marked(upstream.lse))
         delta = torch.zeros(problem.lse_shape, dtype=lse.dtype, device=lse.device)
         if upstream.dlse is not None:
             delta -= upstream.dlse

@@ -96,6 +96,7 @@ class Variant:
     scale_first: bool  # scores are scaled and altered before the softmax, which otherwise folds the scale in
     fusion: bool
     early_start: bool  # the kernel may be set up while the one before it ends (NVIDIA, from Hopper on)
+    team: int  # the most sequences in a team of the decode kernel; up to 32 need no exchange between warps
     signature: tuple[torch.dtype | bool | None, ...] = dataclasses.field(repr=False)  # of the arguments that may vary
 
     def options(self) -> dict[str, Any]:
@@ -128,7 +129,12 @@ def call_of(problem: Problem) -> Call:
 
 
 def variant_of(
-    problem: Problem, tile: Tile, *optional: Tensor | None, fusion: bool = True, early_start: bool = False
+    problem: Problem,
+    tile: Tile,
+    *optional: Tensor | None,
+    fusion: bool = True,
+    early_start: bool = False,
+    team: int = 0,
 ) -> Variant:
     """`optional` is the kernel's tensors beside the call's that may be absent or have another type."""
     dims = problem.q.shape[-1], problem.v.shape[-1]
@@ -152,5 +158,6 @@ def variant_of(
         scale_first=problem.alters_scores or problem.scale <= 0,
         fusion=fusion,
         early_start=early_start,
+        team=team,
         signature=(problem.softcap > 0, *(x if x is None else x.dtype for x in tensors)),
     )

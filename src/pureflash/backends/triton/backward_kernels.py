@@ -31,6 +31,21 @@ def _row_products(dout, out, C: tl.constexpr):
 
 
 @triton.jit
+def row_terms(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, sequence, head, first_row, C: tl.constexpr):
+    """(dout, lse, delta) of a tile of rows. Also stores delta."""
+    rows = first_row + tl.arange(0, C.block_m)
+    at, inside = blocks.row_offset(call, sequence, head) + rows, rows < sequence.len_q
+    do = blocks.load_queries(dout, sequence, head, first_row, C.block_dv, True, C)
+    delta = _row_products(do, blocks.load_queries(out, sequence, head, first_row, C.block_dv, True, C), C)
+    delta = tl.where(sequence.len_k > 0, delta, 0.0)  # outside every sequence, dout may hold anything
+    if dlse_ptr is not None:
+        delta -= tl.load(dlse_ptr + at, inside, 0.0)
+    tl.store(delta_ptr + at, delta, inside)
+    lse = tl.load(lse_ptr + at, inside, 0.0)
+    return do, lse, delta
+
+
+@triton.jit
 def _score_gradient(weights, dweights, delta, call, sequence, head, rows, keys):
     if call.dropout.rng_state_ptr is not None:
         dweights = blocks.dropped_out(dweights, call, sequence, head, rows, keys) * call.dropout.gain
@@ -38,7 +53,7 @@ def _score_gradient(weights, dweights, delta, call, sequence, head, rows, keys):
 
 
 @triton.jit
-def portable_dq(call, out, dout, dq, lse_ptr, dlse_ptr, delta_ptr, dmask, C: tl.constexpr):
+def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dmask, C: tl.constexpr):
     """Also writes delta, and adds up the mask's gradient."""
     head, tile = blocks.place(call.heads, True)
     index, first_row = locate(tile, call.batch.cu_seqlens_q, call.batch.size, call.batch.rows_q, C.block_m)
@@ -47,15 +62,8 @@ def portable_dq(call, out, dout, dq, lse_ptr, dlse_ptr, delta_ptr, dmask, C: tl.
     band = query_band(sequence.len_q, sequence.len_k, call.window_left, call.window_right)
     seen = span(band, first_row, first_row + C.block_m, C.block_n)
     rows, offsets = first_row + tl.arange(0, C.block_m), tl.arange(0, C.block_n)[None, :]
-    at, inside = blocks.row_offset(call, sequence, head) + rows, rows < sequence.len_q
 
-    do = blocks.load_queries(dout, sequence, head, first_row, C.block_dv, True, C)
-    delta = _row_products(do, blocks.load_queries(out, sequence, head, first_row, C.block_dv, True, C), C)
-    delta = tl.where(sequence.len_k > 0, delta, 0.0)  # outside every sequence, dout may hold anything
-    if dlse_ptr is not None:
-        delta -= tl.load(dlse_ptr + at, inside, 0.0)
-    tl.store(delta_ptr + at, delta, inside)
-    lse = tl.load(lse_ptr + at, inside, 0.0)
+    do, lse, delta = row_terms(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, sequence, head, first_row, C)
     q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, True, C)
     acc = tl.zeros([C.block_m, C.block_d], tl.float32)
     for EDGE in tl.static_range(2):

@@ -11,21 +11,26 @@ ALIGNED = tl.constexpr(VECTOR)
 
 
 @triton.jit
-def _vectors(x, GRAIN: tl.constexpr = ALIGNED):
+def vectors(x, GRAIN: tl.constexpr = ALIGNED):
     """`x`, in a form from which the compiler sees that it is a multiple of GRAIN."""
     return x // GRAIN * GRAIN
 
 
 @triton.jit
+def row_starts(x, outer, heads, rows, GRAIN: tl.constexpr = ALIGNED):
+    return x.ptr + (outer * vectors(x.outer, GRAIN) + heads * vectors(x.head, GRAIN) + rows * vectors(x.row, GRAIN))
+
+
+@triton.jit
 def _pointers(x, outer, head, first, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
-    base = x.ptr + (outer * _vectors(x.outer) + head * _vectors(x.head) + first * _vectors(x.row))
-    return base + (tl.arange(0, BLOCK)[:, None] * _vectors(x.row) + tl.arange(0, WIDTH)[None, :])
+    base = row_starts(x, outer, head, first)
+    return base + (tl.arange(0, BLOCK)[:, None] * vectors(x.row) + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
 def _load(pointers, inside, x, C: tl.constexpr):
     """Zeros stand in for channels past the head size, and for rows that are not `inside` (None if all are)."""
-    channels = tl.arange(0, pointers.shape[1])[None, :] < _vectors(x.dim)
+    channels = tl.arange(0, pointers.shape[1])[None, :] < vectors(x.dim)
     if inside is None:
         block = tl.load(pointers) if C.whole else tl.load(pointers, channels, 0.0)
     else:
@@ -53,7 +58,11 @@ def load_keys(x, pages, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.con
     else:
         slots = slot + tl.arange(0, C.block_n)
         page, there = page_of(pages, sequence, slots, inside, C.page)
-        block = _load(cells(x, page, head, slots % C.page, WIDTH)[0], there, x, C)
+        # Pages and slots are counted in 32 bits and in vectors, which makes each address one multiplication.
+        outer, row = (x.outer // ALIGNED).to(tl.int32), (x.row // ALIGNED).to(tl.int32)
+        offsets = page.to(tl.int64) * outer + (slots.to(tl.uint32) % C.page).to(tl.int64) * row
+        starts = x.ptr + head * vectors(x.head) + offsets * ALIGNED
+        block = _load(starts[:, None] + tl.arange(0, WIDTH)[None, :], there, x, C)
     return block
 
 
@@ -62,16 +71,15 @@ def store(x, sequence, head, start, first, limit, block):
     """Writes the rows from `first` up to `limit` of a sequence that begins at row `start`."""
     pointers = _pointers(x, sequence.index, head, start + first, block.shape[0], block.shape[1])
     rows = first + tl.arange(0, block.shape[0]) < limit
-    channels = tl.arange(0, block.shape[1]) < _vectors(x.dim)
+    channels = tl.arange(0, block.shape[1]) < vectors(x.dim)
     tl.store(pointers, block.to(x.ptr.dtype.element_ty), rows[:, None] & channels[None, :])
 
 
 @triton.jit
 def cells(x, outer, heads, rows, WIDTH: tl.constexpr, GRAIN: tl.constexpr = ALIGNED):
     """(pointers, whether each is a channel) for rows that lie apart. A `Loose` tensor has a GRAIN of 1."""
-    starts = outer * _vectors(x.outer, GRAIN) + heads * _vectors(x.head, GRAIN) + rows * _vectors(x.row, GRAIN)
     channels = tl.arange(0, WIDTH)[None, :]
-    return (x.ptr + starts)[:, None] + channels, channels < _vectors(x.dim, GRAIN)
+    return row_starts(x, outer, heads, rows, GRAIN)[:, None] + channels, channels < vectors(x.dim, GRAIN)
 
 
 @triton.jit

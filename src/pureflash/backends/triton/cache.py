@@ -3,18 +3,20 @@
 import torch
 from torch import Tensor
 
+from ... import replay
 from ...problem import Problem
 from ...rotary import turned_queries
 from ..devices import gpu
-from ..shared.launch import Kernel, Wide
+from ..shared.launch import Aligned, Kernel, Wide
 from ..shared.operands import aligned, is_aligned, trimmed
 from ..shared.sequences import batch_of
 from ..shared.tickets import Workspace
 from . import append_kernel, partials, tiles
 from .arguments import Loose, New, Rotary, Strided, Teams, call_of, strided, variant_of
-from .decode_kernel import TEAM, portable_decode
+from .decode_kernel import portable_decode
 
 APPEND, DECODE = Kernel(append_kernel.portable_append), Kernel(portable_decode)
+TEAM = 256  # the most sequences in one
 LEAST_BLOCKS = 2  # of keys, for a worker
 _ABSENT = Strided(None, Wide(0), Wide(0), Wide(0), 0)
 _NOTHING_NEW = New(_ABSENT, _ABSENT, 0, Rotary(None, None, 0, 0, 0, 0))
@@ -33,20 +35,29 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     if problem.cache is not None and problem.cache.num_splits:
         count, teams = batch, Teams(1, min(problem.cache.num_splits, most_blocks), 1, row_tiles)
     else:
-        count = -(-batch // TEAM.value)
+        count = -(-batch // TEAM)
         size = -(-batch // count)
         workers = (4 if facts is None else facts.processors) * resident // (count * lanes)
         teams = Teams(size, max(min(workers, size * max(most_blocks // LEAST_BLOCKS, 1)), 1), LEAST_BLOCKS, row_tiles)
 
     early_start = facts is not None and facts.capability is not None and facts.capability >= (9, 0)
-    variant = variant_of(problem, tile, problem.sinks, new.k.ptr, new.rotary.cos_ptr, early_start=early_start)
+    variant = variant_of(
+        problem,
+        tile,
+        problem.sinks,
+        new.k.ptr,
+        new.rotary.cos_ptr,
+        early_start=early_start,
+        team=32 if teams.sequences <= 32 else TEAM,
+    )
     programs = count * teams.workers * lanes
     out = q.new_empty(batch, len_q, heads, call.v.dim)
     lse = q.new_empty(batch, heads, len_q, dtype=torch.float32)
     size = partials.workspace_bytes(programs if teams.workers > 1 else 0, min(rows, tile.block_m), variant.block_dv)
-    memory = q.new_empty(size, dtype=torch.uint8)
-    arguments = call, new, strided(out), lse, problem.sinks, teams, Workspace(Wide(memory.data_ptr()))
-    DECODE.launch(q.device, programs, arguments, variant)
+    memory = q.new_empty(size + 1, dtype=torch.uint8)
+    arguments = call, new, strided(out), lse, problem.sinks, teams, Workspace(Aligned(memory))
+    runner = DECODE.launch(q.device, programs, arguments, variant)
+    replay.note(replay.Launch(runner, programs, arguments, (out, lse, memory)))
     return trimmed(out, problem.v.shape[3]), lse
 
 

@@ -5,6 +5,8 @@ shared out among workers by the lengths on the device. A sequence's new keys cou
 from the caller's tensors, so no program reads a slot that another one writes.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -14,7 +16,11 @@ from ..shared.scores import altered
 from ..shared.sequences import Sequence, sequence_at
 from . import append_kernel, blocks, partials
 
-TEAM = tl.constexpr(256)  # the most sequences of one team
+
+class Rows(NamedTuple):
+    tokens: tl.tensor
+    heads: tl.tensor
+    live: tl.tensor
 
 
 @triton.jit
@@ -49,87 +55,129 @@ def _with_length(s, len_k):
 
 
 @triton.jit
-def _fold(top, total, acc, q, k, v, keep, keys, call, sequence, heads, tokens, scale, C: tl.constexpr):
+def _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C: tl.constexpr):
+    """The totals are kept for each column, since adding them up takes an exchange between warps."""
+    top, totals, acc = state
     scores = tl.dot(q, tl.trans(k), input_precision=C.precision)
     if C.scale_first:
-        scores = altered(scores, call.how, sequence, heads[:, None], tokens[:, None], keys)[0]
+        scores = altered(scores, call.how, sequence, rows.heads[:, None], rows.tokens[:, None], keys)[0]
     scores = tl.where(keep, scores, -float("inf"))
     top, shrink = softmax.advance(scores, top, scale)
     weights = softmax.weigh(scores, top, scale)
-    acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
-    return top, total * shrink + tl.sum(weights, 1), acc
+    if weights.shape[1] < totals.shape[1]:
+        weights_in_first = tl.where(tl.arange(0, totals.shape[1])[None, :] == 0, tl.sum(weights, 1)[:, None], 0.0)
+        totals = totals * shrink[:, None] + weights_in_first
+    else:
+        totals = totals * shrink[:, None] + weights
+    return top, totals, tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
+
+
+@triton.jit
+def _rows(call, key_head, first, COUNT: tl.constexpr):
+    group = call.heads // call.key_heads
+    numbers = first + tl.arange(0, COUNT)
+    return Rows(numbers // group, key_head * group + numbers % group, numbers < group * call.batch.rows_q)
+
+
+@triton.jit
+def _finish(result, lse, rows, call, sequence, out, lse_ptr, sinks_ptr):
+    if sinks_ptr is not None:
+        share, _, lse = softmax.two_shares(lse, tl.load(sinks_ptr + rows.heads, rows.live, 0.0))
+        result *= share[:, None]
+    pointers, channels = blocks.cells(out, sequence.index, rows.heads, rows.tokens, result.shape[1])
+    tl.store(pointers, result.to(out.ptr.dtype.element_ty), rows.live[:, None] & channels)
+    tl.store(lse_ptr + blocks.row_offset(call, sequence, rows.heads) + rows.tokens, lse, rows.live)
+
+
+@triton.jit
+def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, C: tl.constexpr):
+    """(out, lse) over the blocks [first, stop) of a sequence."""
+    sequence, pages = _with_length(cached, band.columns), call.batch.pages
+    scale = tl.full([], 1.0, tl.float32) if C.scale_first else call.how.scale
+    positions = cached.leftpad_k + cached.len_k + rows.tokens * new.rotary.step
+    q = append_kernel.load_turned(
+        call.q, cached.index, rows.heads, rows.tokens, rows.live, new.rotary, positions, C.block_d
+    )
+    top = tl.full([C.block_m], -float("inf"), tl.float32)
+    state = top, tl.zeros([C.block_m, C.block_n], tl.float32), tl.zeros([C.block_m, C.block_dv], tl.float32)
+    for block in range(first, tl.minimum(stop, seen.stop)):
+        keys = block * C.block_n + tl.arange(0, C.block_n)[None, :]
+        k = blocks.load_keys(call.k, pages, cached, key_head, block * C.block_n, C.block_d, True, C)
+        v = blocks.load_keys(call.v, pages, cached, key_head, block * C.block_n, C.block_dv, True, C)
+        keep = visible(band, rows.tokens[:, None], 0, keys) & (keys < cached.len_k)
+        state = _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C)
+    if new.k.ptr is not None:  # noqa: SIM102, one test is for the compiler and one for the device
+        if stop > seen.stop:
+            fits = append_kernel.has_room(new, pages, cached, C)
+            for row in tl.range(0, new.rows, append_kernel.ROWS, num_stages=1):
+                keys = cached.len_k + row + tl.arange(0, append_kernel.ROWS)[None, :]
+                k, v = append_kernel.load_new(new, cached, key_head, row, C)
+                append_kernel.store_new(call.k, k, new, pages, cached, key_head, row, fits & stores, blocks.ALIGNED, C)
+                append_kernel.store_new(call.v, v, new, pages, cached, key_head, row, fits & stores, blocks.ALIGNED, C)
+                keep = visible(band, rows.tokens[:, None], 0, keys) & fits
+                state = _fold(state, q, k, tl.where(fits, v, 0.0), keep, keys, call, sequence, rows, scale, C)
+    top, totals, acc = state
+    norm, lse = softmax.conclude(top, tl.sum(totals, 1), scale)
+    return acc * norm[:, None], lse
 
 
 @triton.jit
 def portable_decode(call, new, out, lse_ptr, sinks_ptr, teams, workspace, C: tl.constexpr):
-    if C.early_start:
-        _wait_for_earlier_kernels()
     # Neighbouring programs take the key heads of the same tokens, which are neighbours in memory.
     lanes = call.key_heads * teams.row_tiles
     lane, member = tl.program_id(0) % lanes, tl.program_id(0) // lanes
-    key_head, row_tile = lane % call.key_heads, lane // call.key_heads
+    key_head, first_row = lane % call.key_heads, lane // call.key_heads * C.block_m
     team, worker = member // teams.workers, member % teams.workers
-    group, pages = call.heads // call.key_heads, call.batch.pages
-    rows = row_tile * C.block_m + tl.arange(0, C.block_m)
-    live = rows < group * call.batch.rows_q
-    tokens, heads = rows // group, key_head * group + rows % group
-    scale = tl.full([], 1.0, tl.float32) if C.scale_first else call.how.scale
+    rows = _rows(call, key_head, first_row, C.block_m)
+    if C.early_start:
+        _wait_for_earlier_kernels()
 
     # If they suffice, each sequence gets whole workers, in proportion to its length. If not, the units are single
     # blocks, and each worker takes an equal stretch of them, across sequences.
-    places = tl.arange(0, TEAM)
+    places = tl.arange(0, C.team)
     present = (places < teams.sequences) & (team * teams.sequences + places < call.batch.size)
     counts = tl.where(present, _extent(call, new, team * teams.sequences + places, C)[3], 0)
-    share = tl.maximum(tl.sum(counts, 0) / teams.workers, teams.least) * 0.9999  # an exact multiple must not round down
-    one_each = tl.sum(tl.where(present, _units(counts, share, True), 0), 0) <= teams.workers
-    units = tl.where(present, _units(counts, share, one_each), 0)
-    ends, all_units = tl.cumsum(units, 0), tl.sum(units, 0)
-    stretch = tl.cdiv(all_units, teams.workers)
-    begin, end = worker * stretch, tl.minimum(worker * stretch + stretch, all_units)
+    all_blocks = tl.sum(counts, 0)
+    share = tl.maximum(all_blocks / teams.workers, teams.least) * 0.9999  # an exact multiple must not round down
+    all_parts = tl.sum(tl.where(present, _units(counts, share, True), 0), 0)
+    one_each = all_parts <= teams.workers
+    stretch = tl.where(one_each, 1, tl.cdiv(all_blocks, teams.workers))
+    begin, end = worker * stretch, tl.minimum(worker * stretch + stretch, tl.where(one_each, all_parts, all_blocks))
+    ends = tl.cumsum(tl.where(present, _units(counts, share, one_each), 0), 0)
     place, before = tl.sum((ends <= begin).to(tl.int32), 0), tl.max(tl.where(ends <= begin, ends, 0), 0)
 
     while tl.maximum(before, begin) < end:
         cached, band, seen, count = _extent(call, new, team * teams.sequences + place, C)
-        own = _units(count, share, one_each)
-        first = seen.first + (tl.maximum(begin - before, 0).to(tl.int64) * count // own).to(tl.int32)
-        stop = seen.first + (tl.minimum(end - before, own).to(tl.int64) * count // own).to(tl.int32)
-        sequence = _with_length(cached, band.columns)
-        positions = cached.leftpad_k + cached.len_k + tokens * new.rotary.step
-        q = append_kernel.load_turned(call.q, cached.index, heads, tokens, live, new.rotary, positions, C.block_d)
-        top = tl.full([C.block_m], -float("inf"), tl.float32)
-        total, acc = tl.zeros_like(top), tl.zeros([C.block_m, C.block_dv], tl.float32)
+        units = _units(count, share, one_each)
+        size, spare = count // units, count % units  # the first `spare` units have a block more
+        low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
+        first, stop = (
+            seen.first + low * size + tl.minimum(low, spare),
+            seen.first + high * size + tl.minimum(high, spare),
+        )
+        result, lse = _attend(call, new, cached, band, seen, first, stop, key_head, rows, first_row == 0, C)
 
-        for block in range(first, tl.minimum(stop, seen.stop)):
-            keys = block * C.block_n + tl.arange(0, C.block_n)[None, :]
-            k = blocks.load_keys(call.k, pages, cached, key_head, block * C.block_n, C.block_d, True, C)
-            v = blocks.load_keys(call.v, pages, cached, key_head, block * C.block_n, C.block_dv, True, C)
-            keep = visible(band, tokens[:, None], 0, keys) & (keys < cached.len_k)
-            top, total, acc = _fold(top, total, acc, q, k, v, keep, keys, call, sequence, heads, tokens, scale, C)
-        if new.k.ptr is not None:  # noqa: SIM102, one test is for the compiler and one for the device
-            if stop > seen.stop:
-                fits = append_kernel.has_room(new, pages, cached, C)
-                stores = fits & (row_tile == 0)
-                for row in tl.range(0, new.rows, append_kernel.ROWS, num_stages=1):
-                    keys = cached.len_k + row + tl.arange(0, append_kernel.ROWS)[None, :]
-                    k, v = append_kernel.load_new(new, cached, key_head, row, C)
-                    append_kernel.store_new(call.k, k, new, pages, cached, key_head, row, stores, blocks.ALIGNED, C)
-                    append_kernel.store_new(call.v, v, new, pages, cached, key_head, row, stores, blocks.ALIGNED, C)
-                    keep, v = visible(band, tokens[:, None], 0, keys) & fits, tl.where(fits, v, 0.0)
-                    top, total, acc = _fold(
-                        top, total, acc, q, k, v, keep, keys, call, sequence, heads, tokens, scale, C
-                    )
-
-        norm, lse = softmax.conclude(top, total, scale)
-        first_worker = before // stretch
-        parts = (before + own - 1) // stretch - first_worker + 1
-        number = (team * lanes + lane) * teams.workers + first_worker
-        records = partials.Records(workspace, number, tl.minimum(group * call.batch.rows_q, C.block_m))
-        result, lse, holds = partials.merged(acc * norm[:, None], lse[:, None], records, worker - first_worker, parts)
-        if holds:
-            if sinks_ptr is not None:
-                gain, lse = softmax.with_sink(1.0, lse, tl.load(sinks_ptr + heads[:, None], live[:, None], 0.0))
-                result *= gain
-            pointers, channels = blocks.cells(out, cached.index, heads, tokens, C.block_dv)
-            tl.store(pointers, result.to(out.ptr.dtype.element_ty), live[:, None] & channels)
-            tl.store(lse_ptr + (blocks.row_offset(call, cached, heads) + tokens)[:, None], lse, live[:, None])
-        place, before = place + 1, before + own
+        if high - low == units:
+            _finish(result, lse, rows, call, cached, out, lse_ptr, sinks_ptr)
+        else:
+            first_worker = before // stretch
+            part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
+            live_rows = tl.minimum(call.heads // call.key_heads * call.batch.rows_q, C.block_m)
+            number = (team * lanes + lane) * teams.workers + first_worker
+            records = partials.records_from(workspace, number, live_rows, C.block_dv)
+            partials.store(records, part, tl.arange(0, C.block_m), result, lse)
+            level, going = part * 0, part >= 0
+            while going:
+                last, part, neighbours = partials.arrive(records, part, parts, level)
+                final = (parts - 1) >> (level + 1) * partials.FAN_BITS == 0
+                for row in tl.range(0, tl.where(last, live_rows, 0), C.warps, num_stages=1):
+                    some = row + tl.arange(0, C.warps)
+                    some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
+                    if final:
+                        some_rows = _rows(call, key_head, first_row + row, C.warps)
+                        _finish(some_out, some_lse, some_rows, call, cached, out, lse_ptr, sinks_ptr)
+                    else:
+                        tl.debug_barrier()  # the record is one of those just read
+                        partials.store(records, part, some, some_out, some_lse)
+                level, going = level + 1, last & ~final
+        place, before = place + 1, before + units

@@ -43,7 +43,8 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
 
     norm, lse = softmax.conclude(top, total, scale)
     if sinks_ptr is not None:
-        norm, lse = softmax.with_sink(norm, lse, tl.load(sinks_ptr + head))
+        share, _, lse = softmax.two_shares(lse, tl.load(sinks_ptr + head))
+        norm *= share
     blocks.store(
         out, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * (norm * call.dropout.gain)[:, None]
     )

@@ -1,5 +1,7 @@
 """Which calls the portable kernels take, and how they are launched."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from ..shared.operands import aligned, trimmed
 from ..shared.scores import broadcast
 from ..shared.sequences import count_tiles
 from . import cache, tiles
-from .arguments import call_of, strided, variant_of
+from .arguments import Call, Strided, call_of, strided, variant_of
 from .backward_kernels import portable_dkdv, portable_dq
 from .forward_kernel import portable_forward
 
@@ -47,29 +49,45 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
-    call, device = call_of(problem), problem.q.device
-    sizes = tiles.choose(problem)
-    dq, dk, dv = (x.new_empty((*x.shape[:-1], s.dim)) for x, s in zip(problem[:3], call[:3], strict=True))
-    out, dout, lse = strided(aligned(upstream.out)), strided(aligned(upstream.dout)), upstream.lse.contiguous()
-    dlse = None if upstream.dlse is None else upstream.dlse.contiguous()
-    delta = lse.new_empty(lse.shape)
+    call, sizes = call_of(problem), tiles.choose(problem)
+    rows = row_arguments(upstream)
     dmask = _mask_gradient(problem) if upstream.wants_dmask else None
+    dq = query_gradient(problem, call, rows, dmask)
 
-    variant = variant_of(problem, sizes.dq, dlse, dmask, fusion=False)
-    programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
-    DQ.launch(device, programs, (call, out, dout, strided(dq), lse, dlse, delta, broadcast(dmask)), variant)
+    dk, dv = (x.new_empty((*x.shape[:-1], dim)) for x, dim in ((problem.k, call.k.dim), (problem.v, call.v.dim)))
     for parts in ((dk, None), (None, dv)) if sizes.apart else ((dk, dv),):
         variant = variant_of(problem, sizes.dkdv, *parts, fusion=False)
         programs = call.key_heads * count_tiles(call.batch, call.batch.rows_k, variant.block_n)
         results = (None if x is None else strided(x) for x in parts)
-        DKDV.launch(device, programs, (call, dout, *results, lse, delta), variant)
+        DKDV.launch(dq.device, programs, (call, rows.dout, *results, rows.lse, rows.delta), variant)
 
     if dmask is not None and problem.mask is not None:
         dmask = dmask.sum_to_size(problem.mask.shape).to(problem.mask.dtype)
-    dim, dim_v = problem.q.shape[-1], problem.v.shape[-1]
-    return Gradients(
-        trimmed(dq, dim), trimmed(dk, dim), trimmed(dv, dim_v), dmask, delta if upstream.wants_delta else None
+    dq, dk, dv = (trimmed(x, like.shape[-1]) for x, like in zip((dq, dk, dv), problem[:3], strict=True))
+    return Gradients(dq, dk, dv, dmask, rows.delta if upstream.wants_delta else None)
+
+
+class RowArguments(NamedTuple):
+    out: Strided
+    dout: Strided
+    lse: Tensor
+    dlse: Tensor | None
+    delta: Tensor  # to be written
+
+
+def row_arguments(upstream: Upstream) -> RowArguments:
+    lse, dlse = upstream.lse.contiguous(), None if upstream.dlse is None else upstream.dlse.contiguous()
+    return RowArguments(
+        strided(aligned(upstream.out)), strided(aligned(upstream.dout)), lse, dlse, lse.new_empty(lse.shape)
     )
+
+
+def query_gradient(problem: Problem, call: Call, rows: RowArguments, dmask: Tensor | None) -> Tensor:
+    dq = problem.q.new_empty((*problem.q.shape[:-1], call.q.dim))
+    variant = variant_of(problem, tiles.choose(problem).dq, rows.dlse, dmask, fusion=False)
+    programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
+    DQ.launch(dq.device, programs, (call, *rows, strided(dq), broadcast(dmask)), variant)
+    return dq
 
 
 def _mask_gradient(problem: Problem) -> Tensor:
