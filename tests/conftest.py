@@ -59,7 +59,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """Only the hopper backend lacks options. Its refusal of one skips a test of every target; a failed build does not."""
+    """Only the hopper backend lacks options. Its refusal skips a test of every target; a failed build does not."""
     try:
         return (yield)
     except Exception as error:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .dispatch import forced_backend
+from .dispatch import forced
 from .errors import InputError
 from .problem import MAX_HEAD_DIM, MAX_ROWS, Problem
 
@@ -74,7 +74,7 @@ def describe(
         softcap,
         dropout_p,
         bool(deterministic),
-        forced_backend(),
+        forced.backend,
     )
 
 

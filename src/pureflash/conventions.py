@@ -68,14 +68,14 @@ def filled(buffer: Tensor | None, result: Tensor) -> Tensor:
 
 def placeholders(q: Tensor) -> tuple[Tensor, Tensor]:
     """The S_dmask and rng_state of a call without dropout. They hold nothing, so eager calls share them."""
-    return _shared_placeholders(q.dtype, q.device) if ops.is_eager(q) else _placeholders(q.dtype, q.device)
+    return shared_placeholders(q.dtype, q.device) if ops.is_eager(q) else _placeholders(q.dtype, q.device)
 
 
 def _placeholders(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.empty(0, dtype=dtype, device=device), torch.zeros(2, dtype=torch.int64, device=device)
 
 
-_shared_placeholders = functools.cache(torch.inference_mode(False)(_placeholders))
+shared_placeholders = functools.cache(torch.inference_mode(False)(_placeholders))
 
 
 def _padded(length: int | Tensor) -> int:

@@ -21,10 +21,10 @@ class _Forced(threading.local):
     backend = os.environ.get("PUREFLASH_BACKEND", "")
 
 
-_thread = _Forced()
+forced = _Forced()
 _SHORT = 32  # queries of a sequence, on average
 _reported: set[str] = set()
-_recorders: list[list[str]] = []
+recorders: list[list[str]] = []
 
 
 @contextlib.contextmanager
@@ -35,31 +35,23 @@ def backend(name: str) -> Iterator[None]:
     """
     if name not in NAMES:
         raise InputError(f"the backend is {name!r}; it must be one of {', '.join(NAMES)}")
-    outer = forced_backend()
-    _thread.backend = name
+    outer = forced.backend
+    forced.backend = name
     try:
         yield
     finally:
-        _thread.backend = outer
-
-
-def forced_backend() -> str:
-    return _thread.backend
+        forced.backend = outer
 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[str]]:
     """Lists the backends that serve calls meanwhile, in any thread."""
     names: list[str] = []
-    _recorders.append(names)
+    recorders.append(names)
     try:
         yield names
     finally:
-        _recorders[:] = [other for other in _recorders if other is not names]
-
-
-def is_recording() -> bool:
-    return bool(_recorders)
+        recorders[:] = [other for other in recorders if other is not names]
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -92,7 +84,7 @@ def _serve(problem: Problem, upstream: Upstream | None) -> Any:
         raise BackendError(f"the {name} backend is forced but cannot serve this call: {reason}")
     if failures:
         _warn_once(*failures[0], name)
-    for names in _recorders:
+    for names in recorders:
         names.append(name)
     return result
 
@@ -120,14 +112,14 @@ def _sharing_rows(problem: Problem) -> int:
 
 
 @functools.cache
-def _ranking(device: torch.device, forced: str) -> tuple[str, ...]:
-    if not forced:
+def _ranking(device: torch.device, only: str) -> tuple[str, ...]:
+    if not only:
         return tuple(n for n in NAMES if not devices.device_refusal(n, device)) if devices.gpu(device) else ("torch",)
-    if forced not in NAMES:
-        raise InputError(f"PUREFLASH_BACKEND is {forced!r}; it must be unset or one of {', '.join(NAMES)}")
-    if reason := devices.device_refusal(forced, device):
-        raise BackendError(f"the {forced} backend is forced but cannot serve this call: {reason}")
-    return (forced,)
+    if only not in NAMES:
+        raise InputError(f"PUREFLASH_BACKEND is {only!r}; it must be unset or one of {', '.join(NAMES)}")
+    if reason := devices.device_refusal(only, device):
+        raise BackendError(f"the {only} backend is forced but cannot serve this call: {reason}")
+    return (only,)
 
 
 @functools.cache

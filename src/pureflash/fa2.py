@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from . import conventions, ops
+from . import conventions, ops, shortcut
 from .checks import Packing, describe, unstacked
 from .errors import InputError
 from .problem import Problem
@@ -39,6 +39,9 @@ def flash_attn_func(
     Returns out (B, Sq, H, Dv); with `return_lse`, (out, lse) with a differentiable lse (B, H, Sq); with
     `return_attn_probs`, FlashAttention-2's (out, lse, S_dmask).
     """
+    plain = dropout_p == softcap == 0 and alibi_slopes is s_aux is attn_mask is None and not return_attn_probs
+    if plain and (results := shortcut.attend(q, k, v, (softmax_scale, causal, window_size))):
+        return results if return_lse else results[0]
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
     return _attend(describe(q, k, v, None, *options), return_attn_probs, return_lse)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import checks, conventions, ops, replay
-from .dispatch import forced_backend, is_recording
+from .dispatch import forced, recorders
 from .errors import InputError
 from .fa2 import Window
 from .problem import Cache, Problem
@@ -46,12 +46,12 @@ def flash_attn_with_kvcache(
 
     def in_full() -> tuple[Tensor, Tensor]:
         cache = Cache(k, v, rotary_cos, rotary_sin, cache_batch_idx, bool(rotary_interleaved), 0, num_splits)
-        where, scores = (cache_seqlens, cache_leftpad, block_table), (softmax_scale, causal, window_size, softcap)
-        return ops.forward(_describe(q, k_cache, v_cache, cache, *where, *scores, alibi_slopes, s_aux))
+        options = cache_seqlens, cache_leftpad, block_table, softmax_scale, causal, window_size, softcap, alibi_slopes
+        return ops.forward(_describe(q, k_cache, v_cache, cache, *options, s_aux))
 
     if _may_replay(q) and not isinstance(cache_seqlens, int):
         indices = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-        settings = softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits, forced_backend()
+        settings = softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits, forced.backend
         tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *indices, alibi_slopes, s_aux
         out, lse, *_ = replay.call(tensors, settings, in_full)
     else:
@@ -93,7 +93,7 @@ def fwd_kvcache(
 def _may_replay(q: Tensor) -> bool:
     """Autocast and torch's TF32 setting are not in a call's signature."""
     plain = ops.is_eager(q) and not torch._C._is_any_autocast_enabled()
-    return plain and q.is_cuda and q.dtype != torch.float32 and not is_recording()
+    return plain and q.is_cuda and q.dtype != torch.float32 and not recorders
 
 
 def _describe(

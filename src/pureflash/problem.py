@@ -11,6 +11,8 @@ from torch import Tensor
 MAX_HEAD_DIM = 512
 # Kernels add a row index to a window of up to 2**30 in 32 bits.
 MAX_ROWS = 2**29
+# A call counts as decoding with at most so many queries for a key head, and at least so many keys.
+DECODING_ROWS, DECODING_KEYS = 64, 512
 
 
 class Cache(NamedTuple):
@@ -75,7 +77,9 @@ class Problem(NamedTuple):
         if len(q) != 4 or self.dropout_p:
             return False
         rows = q[1] * q[2] // k[2]  # that share a key head
-        return (rows <= 64 and k[1] >= 512) if self.cache is None else (rows <= 256 or q[1] <= 8)
+        if self.cache is None:
+            return rows <= DECODING_ROWS and k[1] >= DECODING_KEYS
+        return rows <= 4 * DECODING_ROWS or q[1] <= 8
 
     @property
     def dropout_threshold(self) -> int:

@@ -4,8 +4,9 @@ A decode step is a few microseconds on the GPU, and its shapes stay the same fro
 it anew would cost many times that. The first call of a signature runs in full, while its launch is noted.
 """
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from .backends.shared.operands import empty
 
-MOST_SIGNATURES = 256  # for each thread; then it starts afresh
+MOST_SIGNATURES = 256  # then a table starts afresh
 
 
 class Launch(NamedTuple):
@@ -24,35 +25,64 @@ class Launch(NamedTuple):
     buffers: Sequence[Tensor]  # allocated for it, and not initialised; the results come first
 
 
+# A backend's launch for dense (q, k, v, q's shape, k's and v's) of any lengths; None for tensors that it cannot read.
+Route = Callable[[Tensor, Tensor, Tensor, Sequence[int], Sequence[int]], tuple[Tensor, Tensor] | None]
+
+
 class _Replay(NamedTuple):
     run: Callable[[int, Any], None]
     programs: int
     arguments: list[Any]  # nested lists, whose addresses are overwritten
     places: list[tuple[list[Any], int, int]]  # (list, index in it, number of the tensor)
-    buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, torch.device]]
+    buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]]
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.replays: dict[Any, _Replay | None] = {}
-        self.noted: list[Launch] | None = None
+        self.noted: list[Any] | None = None
 
 
 _thread = _Thread()
 
 
-def note(launch: Launch) -> None:
-    """A backend calls this for a launch that is all the GPU work of its call, unless it reads a copy."""
+def note(way: Launch | Route) -> None:
+    """A backend tells how to repeat its call: by a `Launch` for a KV cache, by a `Route` for a plain dense one."""
     if _thread.noted is not None:
-        _thread.noted.append(launch)
+        _thread.noted.append(way)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[Any]]:
+    _thread.noted = []
+    try:
+        yield _thread.noted
+    finally:
+        _thread.noted = None
+
+
+def is_constant(settings: tuple[Any, ...]) -> bool:
+    """A tensor among them may change in place."""
+    return not any(map(torch.is_tensor, tree_leaves(settings)))
+
+
+def remember(known: dict[Any, Any], signature: Any, way: Any) -> None:
+    if len(known) >= MOST_SIGNATURES:
+        known.clear()
+    known[signature] = way
 
 
 def call(tensors: Sequence[Tensor | None], settings: tuple[Any, ...], in_full: Callable[[], Any]) -> Sequence[Tensor]:
     """What `in_full` returns. `tensors` and `settings` must be all that it depends on."""
     try:
-        addresses = [x.data_ptr() for x in tensors if x is not None]
-        layouts = [None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in tensors]
-        signature = (settings, *layouts)
+        addresses, layouts = [], [settings]
+        for x in tensors:
+            if x is not None:
+                addresses.append(address := x.data_ptr())
+                layouts.append((x.shape, x.stride(), x.dtype, x.get_device(), address % 16))
+            else:
+                layouts.append(())
+        signature = tuple(layouts)
         replay = _thread.replays.get(signature)
     except (AttributeError, TypeError, RuntimeError):  # the checks will name the bad argument
         return in_full()
@@ -67,18 +97,11 @@ def call(tensors: Sequence[Tensor | None], settings: tuple[Any, ...], in_full: C
 
 
 def _first(signature: Any, addresses: list[int], in_full: Callable[[], Any]) -> Sequence[Tensor]:
-    noted: list[Launch] = []
-    _thread.noted = noted
-    try:
+    with noting() as noted:
         results = in_full()
-    finally:
-        _thread.noted = None
-    # A tensor among the settings may change in place, and of tensors at one address we cannot tell which is which.
-    if not any(map(torch.is_tensor, tree_leaves(signature[0]))) and len(set(addresses)) == len(addresses):
-        if len(_thread.replays) >= MOST_SIGNATURES:
-            _thread.replays.clear()
+    if is_constant(signature[0]) and len(set(addresses)) == len(addresses):  # or we cannot tell which tensor is which
         whole = len(noted) == 1 and all(a is b for a, b in zip(results, noted[0].buffers, strict=False))
-        _thread.replays[signature] = _prepared(noted[0], addresses) if whole else None
+        remember(_thread.replays, signature, _prepared(noted[0], addresses) if whole else None)
     return results
 
 
@@ -98,5 +121,5 @@ def _prepared(launch: Launch, addresses: list[int]) -> _Replay | None:
         arguments = listed(launch.arguments)
     except KeyError:  # the kernel read a copy
         return None
-    buffers = [(tuple(x.shape), x.stride(), x.dtype, x.device) for x in launch.buffers]
+    buffers = [(tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in launch.buffers]
     return _Replay(launch.run, launch.programs, arguments, places, buffers)

@@ -22,6 +22,8 @@ def apply_rotary_emb_torch(x: Tensor, cos: Tensor, sin: Tensor, interleaved: boo
             f"cos is {tuple(cos.shape)} and sin is {tuple(sin.shape)}; "
             f"they must match, and end in at most half the head size, {x.shape[-1]}"
         )
+    if turned == 0:
+        return x.clone()
     cos, sin = (torch.stack((t, t), -1 if interleaved else -2).flatten(-2).unsqueeze(-2) for t in (cos, sin))
     head, rest = x[..., :turned], x[..., turned:]
     result = head * cos + rotate_half(head, interleaved) * sin

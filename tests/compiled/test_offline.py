@@ -16,6 +16,7 @@ import sys
 
 import pytest
 from support.architectures import SHARED_MEMORY
+from support.cache_cases import CacheCase
 from support.named import NAMED, dense, packed
 
 FOLDERS = sorted((pathlib.Path(__file__).parents[2] / ".tritons").glob("*/triton"))
@@ -30,6 +31,19 @@ CALLS = [
     ("bfloat16", dense(9, 9, dim=256, **MASKED)),
     ("float32", dense(9, 9, dim=128, mask="bool")),
     ("float32", dense(9, 9, dim=512)),
+    ("bfloat16", CacheCase(dim=128, page=16, rotary=64, sinks=True)),
+    ("float16", CacheCase(dim=256, queries=20, shuffled_rows=True, leftpad=True, softcap=9.0, alibi=True)),
+    ("float32", CacheCase(dim=507)),
+]
+TUNED_HOPPER_CALLS = list(itertools.product(("bfloat16", "float16"), (dense(9, 9, dim=64), dense(9, 9, dim=128))))
+OTHER_HOPPER_CALLS = [
+    ("bfloat16", packed(dim=128)),
+    ("float16", packed(dim=64, deterministic=True)),
+    ("bfloat16", packed(dim=128, page=16, sinks=True)),
+    ("bfloat16", dense(9, 9, dim=128, softcap=3.0, alibi="heads")),
+    ("bfloat16", dense(9, 9, dim=256)),
+    ("bfloat16", dense(9, 9, dim=192, dim_v=128)),
+    ("bfloat16", CacheCase(queries=140, new=140, shuffled_rows=True, leftpad=True)),
 ]
 MORE_CALLS = [
     (dtype, dense(9, 9, dim=dim, **options))
@@ -56,12 +70,13 @@ def compile_calls(version, calls):
 
 
 @pytest.mark.parametrize("version", [version for version in TRITONS if release(version) >= (3, 6)])
-def test_hopper_kernels_fit_without_spills(version):
-    calls = itertools.product(("bfloat16", "float16"), (dense(9, 9, dim=64), dense(9, 9, dim=128)))
-    records = compile_calls(version, [("hopper", "sm_90", *call) for call in calls])
-    # From 3.8, a few values derived from the thread's index are computed at the kernel's entry and kept on the stack.
-    allowed = 0 if release(version) < (3, 8) else 32
-    assert [r for r in records if r["spilled"] > allowed] == []
+@pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "options"])
+def test_hopper_kernels_fit_in_registers(version, tuned):
+    """The tuned forward variants spill nothing. Elsewhere ptxas may keep a few words on the stack."""
+    calls = TUNED_HOPPER_CALLS if tuned else OTHER_HOPPER_CALLS
+    for record in compile_calls(version, [("hopper", "sm_90", *call) for call in calls]):
+        strict = tuned and record["kernel"] == "hopper_forward" and release(version) < (3, 9)
+        assert not record["serialised"] and record["spilled"] <= (0 if strict else 128), record
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)

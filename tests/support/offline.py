@@ -75,7 +75,7 @@ def compile_call(backend, architecture, dtype, case):
         torch.no_grad(),
     ):
         out, lse = host.forward(problem)
-        if case.page or problem.cache or __import__("os").environ.get("FWD"):
+        if case.page or problem.cache:
             return
         upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
         if host.refusal(problem, upstream) is None:

@@ -38,7 +38,7 @@ class Shape(NamedTuple):
 
 class Sums(NamedTuple):
     terms_ptr: Aligned
-    dq_ptr: Aligned | None  # absent when another kernel computes dq
+    dq_ptr: Aligned | None  # after a spare tile; absent when another kernel computes dq
 
 
 class Channels(NamedTuple):
@@ -147,21 +147,23 @@ def _start_dq(channels, step, use, GROUP: gl.constexpr, C: gl.constexpr):
 
 @gluon.jit
 def _add_dq(dq, sums, place, GROUP: gl.constexpr):
-    """A negative `place` stands for the step before a tile's first."""
     cells = fragments.thread_cells(sums.dq_ptr + (place.to(gl.int64) * TILE + GROUP * dq.numel), dq.numel)
-    gl.atomic_add(
-        cells, fragments.by_thread(dq), gl.full(cells.shape, place >= 0, gl.int1, cells.type.layout), sem="relaxed"
-    )
+    gl.atomic_add(cells, fragments.by_thread(dq), sem="relaxed")
 
 
 @gluon.jit
-def _store(x, task, acc, GROUP: gl.constexpr):
-    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [256 // acc.shape[1], acc.shape[1] // 8], [4, 1], [1, 0])
+def _store(x, task, acc, staging, GROUP: gl.constexpr):
+    """Through `staging`, 64 channels at a time, so that each thread writes 16 bytes."""
+    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     keys = task.key + GROUP * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LINES))
-    channels = gl.arange(0, acc.shape[1], gl.SliceLayout(0, LINES))[None, :]
-    starts = blocks.row_starts(x, task.index, task.key_head, task.start_k + keys)
-    inside = (keys < task.room_k)[:, None] & (channels < blocks.vectors(x.dim))
-    gl.store(starts[:, None] + channels, gl.convert_layout(acc.to(x.ptr.dtype.element_ty), LINES), inside)
+    starts = blocks.row_starts(x, task.index, task.key_head, task.start_k + keys)[:, None]
+    parts = fragments.halves(acc) if acc.shape[1] == 128 else (acc,)
+    for i in gl.static_range(len(parts)):
+        channels = i * 64 + gl.arange(0, 64, gl.SliceLayout(0, LINES))[None, :]
+        staging.store(parts[i].to(staging.dtype))
+        gl.store(
+            starts + channels, staging.load(LINES), (keys < task.room_k)[:, None] & (channels < blocks.vectors(x.dim))
+        )
 
 
 @gluon.jit
@@ -174,6 +176,7 @@ def _consume(channels, dk_out, dv_out, sums, shape, how, GROUP: gl.constexpr, C:
         v = ring.matrix(channels.keys, step, 1).slice(GROUP * ROWS, ROWS)
         key, band = task.key + GROUP * ROWS, _band(task, shape)
         seen = span(band, key, key + ROWS, C.block_m)
+        # The first step has no earlier block. It adds to a spare tile, since a branch there crashes ptxas.
         dk, dv, last_place = fragments.zeros(C.block_d), fragments.zeros(C.block_d), gl.to_tensor(-1)
         SUM: gl.constexpr = dk.type.layout
         for head in tl.range(
@@ -193,17 +196,14 @@ def _consume(channels, dk_out, dv_out, sums, shape, how, GROUP: gl.constexpr, C:
                 scores, derivative = altered(products, how, task, head, (block * C.block_m + rows)[None, :], keys)
                 weights = softmax.recomputed(scores, terms.slice(0, C.block_m).load(COLUMNS)[None, :])
                 if (block < seen.clear_first) | (block >= seen.clear_stop):
-                    weights = fragments.masked(weights, band, key, block * C.block_m, True, 0.0)
-                narrow_weights = fragments.as_operand(weights, q.dtype, SUM)
-                if C.early_dv:
-                    dv_due = warpgroup_mma(narrow_weights, dout, dv, is_async=True)
+                    weights = fragments.masked(weights, band, key, block * C.block_m, 0.0)
 
-                dweights = warpgroup_mma_wait(C.early_dv, deps=[dweights_due])
+                dweights = warpgroup_mma_wait(0, deps=[dweights_due])
                 dscores = weights * derivative * (dweights - terms.slice(C.block_m, C.block_m).load(COLUMNS)[None, :])
                 dscores = dscores.to(q.dtype)
+                narrow_weights = fragments.as_operand(weights, q.dtype, SUM)
                 narrow_dscores = fragments.as_operand(dscores, q.dtype, SUM)
-                if not C.early_dv:
-                    dv_due = warpgroup_mma(narrow_weights, dout, dv, is_async=True)
+                dv_due = warpgroup_mma(narrow_weights, dout, dv, is_async=True)
                 if sums.dq_ptr is not None:
                     ring.wait_full(channels.dscores, use - 1)  # so the other warpgroup has read this step's slot too
                     dq_due = _start_dq(channels, step, use - 1, GROUP, C)
@@ -223,8 +223,10 @@ def _consume(channels, dk_out, dv_out, sums, shape, how, GROUP: gl.constexpr, C:
             _add_dq(warpgroup_mma_wait(0, deps=[_start_dq(channels, step, use - 1, GROUP, C)]), sums, last_place, GROUP)
         task = Task(*board.read(channels.board, 0, TASK_FIELDS))
         ring.release(channels.keys, step)
-        _store(dk_out, task, dk * how.scale, GROUP)
-        _store(dv_out, task, dv, GROUP)
+        # No more shared memory than this: what it leaves is L1, which the atomics need as their buffer.
+        staging = ring.matrix(channels.dscores, use).slice(GROUP * ROWS, ROWS).slice(0, 64, 1)
+        _store(dk_out, task, dk * how.scale, staging, GROUP)
+        _store(dv_out, task, dv, staging, GROUP)
         step += 1
         ring.wait_full(channels.keys, step)
         task = Task(*board.read(channels.board, 0, TASK_FIELDS))

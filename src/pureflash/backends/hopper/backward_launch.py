@@ -27,7 +27,6 @@ class Variant:
     block_d: int
     block_m: int
     stages: int
-    early_dv: int  # whether the registers allow dv's product to start before the score gradients are known
     packed: bool
 
     def options(self) -> dict[str, Any]:
@@ -41,7 +40,7 @@ class Variant:
 @functools.cache
 def _variant(block_d: int, packed: bool, *signature: Any) -> Variant:
     """`signature` tells apart calls whose arguments differ in type, or in which are absent."""
-    return Variant(block_d, TILE.value // block_d, 2, int(block_d == 128), packed)
+    return Variant(block_d, TILE.value // block_d, 2, packed)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
@@ -54,7 +53,9 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     programs, row_tile = call.heads * row_tiles, Tile(variant.block_m, 16, 4, 1)
 
     terms = q.new_empty(programs * 2 * variant.block_m, dtype=torch.float32)
-    sums = Sums(Aligned(terms), None if problem.deterministic else Aligned(terms.new_empty(programs * TILE.value)))
+    sums = Sums(
+        Aligned(terms), None if problem.deterministic else Aligned(terms.new_empty(programs + 1, TILE.value)[1:])
+    )
     rows = portable.row_arguments(upstream._replace(dout=dout))
     BEFORE.launch(device, programs, (call, *rows, sums), variant_of(problem, row_tile, upstream.dlse, sums.dq_ptr))
 

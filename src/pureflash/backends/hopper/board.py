@@ -23,5 +23,6 @@ def read(board, slot, COUNT: gl.constexpr):
     """The first COUNT fields. Only those that are used are loaded."""
     fields = ()
     for i in gl.static_range(COUNT):
-        fields = fields + (gl.sum(board.index(slot * FIELDS + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
+        field = gl.sum(board.index(slot * FIELDS + i).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+        fields = fields + (field,)  # type: ignore[assignment]
     return fields

@@ -36,7 +36,7 @@ def can_flatten(x: Tensor) -> bool:
 
 @triton.jit
 def corner(origin, row, length, head, FLAT: tl.constexpr):
-    """The coordinates of a sequence's rows from `row` on. `origin` is its first flat row, or its place in a dense batch."""
+    """The coordinates of a sequence's rows from `row` on. `origin` is its first flat row, or its place in a batch."""
     if FLAT:
         count = tl.minimum(tl.maximum(length - row, 0), BOX_ROWS)
         outer, row = tl.where(count > 0, origin + row + count, 0), BOX_ROWS - count

@@ -85,29 +85,45 @@ def _accumulate(acc, weights, v):
 
 
 @gluon.jit
+def _step(state, channels, step, use, block, how, scale, GROUP: gl.constexpr, EDGE: gl.constexpr, C: gl.constexpr):
+    top, total, acc = state
+    scores = _scores(ring.matrix(channels.q, step, GROUP), channels, use, GROUP, C)
+    if C.scale_first or EDGE:
+        task, key = _task(channels, step), block * C.block_n
+        row = task.row + GROUP * ROWS
+    if C.scale_first:
+        rows, keys = row + fragments.row_numbers(scores), key + fragments.column_numbers(scores)
+        scores = altered(scores, how, task, task.head, rows[:, None], keys[None, :])[0]
+    if EDGE:
+        scores = fragments.masked(scores, _band(task), row, key, -float("inf"))
+    weights, top, shrink = softmax.advance(scores, top, scale, EDGE)
+    total = total * as_rows(shrink, total)[:, None] + fragments.lane_sums(weights)
+    acc = _accumulate(acc * as_rows(shrink, acc)[:, None], weights, ring.matrix(channels.v, use))
+    ring.release(channels.v, use)
+    return top, total, acc
+
+
+@gluon.jit
 def _attend(channels, step, use, first, stop, seen, how, GROUP: gl.constexpr, C: gl.constexpr):
-    """(out, lse) over the key blocks [first, stop)."""
-    q, acc = ring.matrix(channels.q, step, GROUP), fragments.zeros(C.block_dv)
+    """(out, lse) over the key blocks [first, stop). Even a branch round the mask would slow the clear ones by 2%."""
     scale = gl.to_tensor(1.0) if C.scale_first else how.scale
-    rows = fragments.row_numbers(fragments.zeros(C.block_n))
-    total = fragments.lanes(0.0)
-    top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, total.type.layout))
-    for block in tl.range(first, stop, disable_licm=True):
-        scores = _scores(q, channels, use, GROUP, C)
-        if C.scale_first:
-            task, keys = _task(channels, step), block * C.block_n + fragments.column_numbers(scores)[None, :]
-            scores = altered(scores, how, task, task.head, (task.row + GROUP * ROWS + rows)[:, None], keys)[0]
-        if (block < seen.clear_first) | (block >= seen.clear_stop):
-            task = _task(channels, step)
-            row, left_too = task.row + GROUP * ROWS, block < seen.clear_first
-            scores = fragments.masked(scores, _band(task), row, block * C.block_n, left_too, -float("inf"))
-        top, shrink = softmax.advance(fragments.lane_maxima(scores), top, scale)
-        weights = softmax.weigh(scores, as_rows(top, scores), scale)
-        total = fragments.lane_sums(weights, total * shrink[:, None])
-        acc = _accumulate(acc * as_rows(shrink, acc)[:, None], weights, ring.matrix(channels.v, use))
-        ring.release(channels.v, use)
-        use += 1
-    norm, lse = softmax.conclude(top, gl.sum(total, 1), scale)
+    no_scores = fragments.zeros(C.block_n)
+    top = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, no_scores.type.layout))
+    state = top, fragments.lane_sums(no_scores), fragments.zeros(C.block_dv)
+    block = first
+    # Masked blocks come before and after the clear ones. Two rounds of one loop keep it to one copy of their code.
+    for _ in tl.range(gl.where(first < gl.minimum(seen.clear_first, stop), 0, 1), 2, disable_licm=True):
+        edge_stop = gl.where(block < seen.clear_first, gl.minimum(seen.clear_first, stop), stop)
+        if block >= seen.clear_first:
+            clear_stop = gl.maximum(gl.minimum(seen.clear_stop, stop), block)
+            for clear in tl.range(block, clear_stop, disable_licm=True):
+                state = _step(state, channels, step, use + clear - first, clear, how, scale, GROUP, False, C)
+            block = clear_stop
+        for edge in tl.range(block, edge_stop, disable_licm=True):
+            state = _step(state, channels, step, use + edge - first, edge, how, scale, GROUP, True, C)
+        block = gl.maximum(block, edge_stop)
+    top, total, acc = state
+    norm, lse = softmax.conclude(top, gl.convert_layout(gl.sum(total, 1), top.type.layout), scale)
     return acc * as_rows(norm, acc)[:, None], as_rows(lse, acc)
 
 

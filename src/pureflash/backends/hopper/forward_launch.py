@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ... import replay
 from ...problem import Problem
 from ..devices import gpu
-from ..shared.launch import Bytes, Kernel
-from ..shared.operands import block_dim, described, empty, trimmed
+from ..shared.launch import Bytes, Kernel, Wide
+from ..shared.operands import Described, aligned, block_dim, described, empty, fits, trimmed
 from ..shared.scores import alterations
-from ..shared.sequences import batch_of, count_tiles
+from ..shared.sequences import Batch, Pages, batch_of, count_tiles
 from ..shared.tickets import Workspace
 from ..triton.cache import appended
 from . import boxes, schedule, workspace
@@ -21,6 +23,7 @@ from .forward_kernel import Results, hopper_forward
 from .forward_producer import Shape
 
 FORWARD = Kernel(hopper_forward)
+_NO_WORKSPACE = Workspace(Bytes(0))
 _TILE_BYTES = 224 * 1024  # of shared memory
 
 
@@ -63,62 +66,87 @@ def _variant(
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = problem if problem.cache is None else appended(problem)
-    q, k, v = described(problem.q), described(problem.k), described(problem.v)
-    *outer, len_q, heads, dim = q[2]
-    *_, len_k, key_heads, dim_v = v[2]
-    device, dtype, left, right = problem.q.device, problem.q.dtype, problem.window_left, problem.window_right
-    batch, how, processors = batch_of(problem), alterations(problem), gpu(device).processors  # type: ignore[union-attr]
-    packed, flat_keys, page = (
-        not outer,
-        not outer or problem.cache is not None,
-        0 if problem.block_table is None else len_k,
-    )
-    absent = (
-        problem.sinks is None,
-        how.softcap is None,
-        how.slopes.ptr is None,
-        batch.seqused_k is None,
-        batch.leftpad_k is None,
-    )
-    variant = _variant(
-        dim, dim_v, packed, flat_keys, page, problem.alters_scores, dtype, absent, batch.cache_batch_idx is None
-    )
-
-    if packed:
-        height = variant.groups
-        programs, plan = schedule.plan(heads, count_tiles(batch, len_q, 64 * height), 0, False, 1, processors)
+    q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.v)
+    launcher = _Launcher(problem, q, k, v)
+    if problem.cu_seqlens_q is None and problem.cache is None:
+        results = launcher.dense(q, k, v, q.shape, k.shape)
+        assert results is not None
+        out, lse = results
+        if out.shape[-1] == problem.v.shape[-1]:
+            replay.note(launcher.dense)
     else:
-        all_heads, strips, blocks = outer[0] * heads, -(-len_q // 64), -(-batch.rows_k // variant.block_n)
-        height = schedule.best_height(all_heads, strips, blocks, variant.groups, processors)
-        even = not (flat_keys or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
-        head_bytes = 2 * batch.rows_k * (dim + dim_v) * key_heads // heads + 1
-        programs, plan = schedule.plan(all_heads, -(-strips // height), blocks, even, head_bytes, processors)
+        out, lse = launcher.flat(q, k, v, batch_of(problem))
+    return trimmed(out, problem.v.shape[-1]), lse
 
-    out_shape, out_strides = (*outer, len_q, heads, dim_v), (len_q * heads * dim_v, heads * dim_v, dim_v, 1)[packed:]
-    out = empty(out_shape, out_strides, dtype, device)
-    lse = empty((*outer, heads, len_q), (heads * len_q, len_q, 1)[packed:], torch.float32, device)
-    address = 0
-    if plan.rounds * programs < plan.heads * plan.tiles:
-        size = workspace.size(programs * variant.groups if plan.share else 0, variant.block_dv)
-        memory = empty((size,), (1,), torch.uint8, device)
-        address = memory.data_ptr()
-    result, rows_per_outer = (out, out.data_ptr(), out_shape, out_strides), 0
-    if packed:
-        q, result = boxes.flat(q[0]), boxes.flat(out)
-    if flat_keys:
-        k, v, rows_per_outer = boxes.flat(k[0]), boxes.flat(v[0]), boxes.rows_per_outer(k[0])
-    shape = Shape(heads, heads // key_heads, left, right, height, rows_per_outer)
-    arguments = (
-        q,
-        k,
-        v,
-        result,
-        Results(Bytes(lse.data_ptr()), problem.sinks),
-        shape,
-        batch,
-        how,
-        plan,
-        Workspace(Bytes(address)),
-    )
-    FORWARD.launch(device, programs, arguments, variant)
-    return (out if dim_v == problem.v.shape[-1] else trimmed(out, problem.v.shape[-1])), lse
+
+class _Launcher:
+    """What does not depend on a call's batch size and lengths."""
+
+    def __init__(self, problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> None:
+        self.device, self.gpu, self.dtype, self.dim_v = q.device, q.get_device(), q.dtype, v.shape[-1]
+        self.how, self.sinks, self.window = (
+            alterations(problem),
+            problem.sinks,
+            (problem.window_left, problem.window_right),
+        )
+        self.processors, self.pages = gpu(q.device).processors, Pages(None, Wide(0), 0)  # type: ignore[union-attr]
+        packed, page = q.dim() == 3, 0 if problem.block_table is None else k.shape[1]
+        indices = None if problem.cache is None else problem.cache.cache_batch_idx
+        optional = problem.sinks, self.how.softcap, problem.alibi_slopes, problem.seqused_k, problem.leftpad_k, indices
+        layout = packed, packed or problem.cache is not None, page, problem.alters_scores
+        self.variant = _variant(q.shape[-1], self.dim_v, *layout, q.dtype, *(x is None for x in optional))
+
+    def dense(
+        self, q: Tensor, k: Tensor, v: Tensor, q_shape: Sequence[int], k_shape: Sequence[int]
+    ) -> tuple[Tensor, Tensor] | None:
+        """A `replay.Route`."""
+        size, len_q, _, _ = q_shape
+        _, len_k, key_heads, _ = k_shape
+        sources = (
+            (q, q.data_ptr(), q_shape, q.stride()),
+            (k, k.data_ptr(), k_shape, k.stride()),
+            (v, v.data_ptr(), (size, len_k, key_heads, self.dim_v), v.stride()),
+        )
+        for _, address, shape, strides in sources:
+            if not fits(address, shape, strides):
+                return None
+        return self._run(
+            sources, q_shape, Batch(size, len_q, len_k, None, None, None, None, None, self.pages), key_heads, 0
+        )
+
+    def flat(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        sources = boxes.flat(q) if self.variant.packed else described(q), boxes.flat(k), boxes.flat(v)
+        return self._run(
+            sources, q.shape if q.dim() == 4 else (1, *q.shape), batch, k.shape[-2], boxes.rows_per_outer(k)
+        )
+
+    def _run(
+        self, sources: tuple[Described, ...], q_shape: Sequence[int], batch: Batch, key_heads: int, rows_per_outer: int
+    ) -> tuple[Tensor, Tensor]:
+        size, len_q, heads, dim = q_shape
+        variant, dim_v, len_k, (left, right) = self.variant, self.dim_v, batch.rows_k, self.window
+        out_shape, out_strides = (size, len_q, heads, dim_v), (len_q * heads * dim_v, heads * dim_v, dim_v, 1)
+        if variant.packed:
+            height = variant.groups
+            programs, plan = schedule.plan(heads, count_tiles(batch, len_q, 64 * height), 0, False, 1, self.processors)
+            out = empty(out_shape[1:], out_strides[1:], self.dtype, self.gpu)
+            lse, result = empty((heads, len_q), (len_q, 1), torch.float32, self.gpu), boxes.flat(out)
+        else:
+            strips, blocks = -(-len_q // 64), -(-len_k // variant.block_n)
+            height = schedule.best_height(size * heads, strips, blocks, variant.groups, self.processors)
+            even = not (variant.flat_keys or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
+            head_bytes = 2 * len_k * (dim + dim_v) * key_heads // heads + 1
+            tiles, saving = -(-strips // height), schedule.saving(strips, height)
+            programs, plan = schedule.plan(size * heads, tiles, blocks, even, head_bytes, self.processors, saving)
+            out = empty(out_shape, out_strides, self.dtype, self.gpu)
+            lse = empty((size, heads, len_q), (heads * len_q, len_q, 1), torch.float32, self.gpu)
+            result = out, out.data_ptr(), out_shape, out_strides
+        space = _NO_WORKSPACE
+        if plan.rounds * programs < plan.heads * plan.tiles:
+            records = programs * variant.groups if plan.share else 0
+            memory = empty((workspace.size(records, variant.block_dv),), (1,), torch.uint8, self.gpu)
+            space = Workspace(memory.data_ptr())  # type: ignore[arg-type]
+        shape = Shape(heads, heads // key_heads, left, right, height, rows_per_outer)
+        arguments = *sources, result, Results(lse.data_ptr(), self.sinks), shape, batch, self.how, plan, space  # type: ignore[arg-type]
+        FORWARD.launch(self.device, programs, arguments, variant)
+        return out, lse

@@ -9,9 +9,6 @@ from triton.experimental.gluon import language as gl
 from ..shared.band import not_left, not_right
 
 ROWS = gl.constexpr(64)
-_LANES = gl.constexpr(
-    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
-)
 
 
 @gluon.jit
@@ -47,46 +44,29 @@ def halves(x):
 
 
 @gluon.jit
-def lanes(VALUE: gl.constexpr):
-    """(rows, 4): a value for each of the four threads that share a row."""
-    return gl.full([ROWS, 4], VALUE, gl.float32, _LANES)
-
-
-@gluon.jit
-def _chain(x, so_far, MAXIMUM: gl.constexpr):
-    """One value after another. From Triton 3.8 a reduction is a tree, whose branches take registers that we lack."""
+def _chain(x, so_far):
+    """Adds up groups of 8 columns one by one. From Triton 3.8 `gl.sum` is a tree, which holds more registers."""
     if x.shape[1] == 8:
-        for_even, for_odd = x.reshape([ROWS, 4, 2]).split()
-        even, odd = (
-            gl.convert_layout(for_even, _LANES, assert_trivial=True),
-            gl.convert_layout(for_odd, _LANES, assert_trivial=True),
-        )
-        result = gl.maximum(gl.maximum(so_far, even), odd) if MAXIMUM else so_far + even + odd
+        total = x if so_far is None else so_far + x
     else:
         left, right = halves(x)
-        result = _chain(right, _chain(left, so_far, MAXIMUM), MAXIMUM)
-    return result
+        total = _chain(right, _chain(left, so_far))
+    return total
 
 
 @gluon.jit
-def lane_sums(x, so_far):
-    return _chain(x, so_far, False)
+def lane_sums(x):
+    """(rows, 4): the row sums within each thread."""
+    return gl.sum(_chain(x, None).reshape([ROWS, 4, 2]), 2)
 
 
 @gluon.jit
-def lane_maxima(x):
-    return _chain(x, lanes(-float("inf")), True)
-
-
-@gluon.jit
-def masked(x, band, first_row, first_column, left_too, FILL: gl.constexpr):
+def masked(x, band, first_row, first_column, FILL: gl.constexpr):
     rows, columns = first_row + row_numbers(x)[:, None], column_numbers(x)[None, :]
     # The bits of a column that do not come from the lane are constants, which take no registers.
     origin, offsets = first_column + (columns & 6), columns & ~6
     x = gl.where(not_right(band, rows, origin, offsets), x, FILL)
-    if left_too:
-        x = gl.where(not_left(band, rows, origin, offsets), x, FILL)
-    return x
+    return gl.where(not_left(band, rows, origin, offsets), x, FILL)
 
 
 @gluon.jit

@@ -1,12 +1,12 @@
 """Which program works on which tile, and when. `plan` runs on the host, `next_tile` in the producer.
 
 Tiles of equal cost are dealt in rounds. A part-filled last round would leave processors idle, so the key blocks of the
-last two rounds (or of all, if there are fewer) are shared out evenly instead. A program that only starts a tile, or does
-its middle, leaves its state in the workspace before all else; the one that ends the tile merges those, last of all. So a
-program only ever waits for earlier ones, which the GPU started no later.
+last two rounds (or of all, if there are fewer) are shared out evenly instead. A program that does only the start or the
+middle of a tile does that first, and leaves its state in the workspace; the one that ends the tile does so last, and
+merges those states. So a program only ever waits for earlier ones, which the GPU started no later.
 
-Tiles of unequal cost (causal, windowed, ragged) are taken by ticket, longest first, among as many heads at a time as keep
-what they share in L2.
+Tiles of unequal cost (causal, windowed, ragged) are taken by ticket, longest first, among as many heads at a time as
+keep what they share in L2.
 """
 
 from typing import NamedTuple
@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     rounds: int  # of tiles that are dealt whole
     blocks: int  # of each tile, if there is a `share`
     share: int  # blocks for each program after those rounds; 0 if the remaining tiles go by ticket
+    bonus: int = 0  # more blocks for a program that was dealt one more of the heads' last tiles, which then come first
 
 
 class Tile(NamedTuple):
@@ -43,26 +44,41 @@ class Tile(NamedTuple):
     leaves: gl.tensor  # whether a later program ends the tile
 
 
-def plan(heads: int, tiles: int, blocks: int, even: bool, head_bytes: int, processors: int) -> tuple[int, Schedule]:
-    """(programs, schedule). Tiles are shared out only if `blocks` is not 0."""
+def plan(
+    heads: int, tiles: int, blocks: int, even: bool, head_bytes: int, processors: int, saving: float = 0
+) -> tuple[int, Schedule]:
+    """(programs, schedule). Tiles are shared out only if `blocks` is not 0.
+
+    A head's last tile costs less than the others by the fraction `saving`.
+    """
     count = heads * tiles
     rounds, rest = divmod(count, processors)
     if blocks and rest and (even or 3 * count < processors):
         dealt = max(rounds - 1, 0)
         shared = (count - dealt * processors) * blocks
         share = max(-(-shared // processors), -(-blocks // MOST_PARTS), 2 * HAND_OVER_BLOCKS)
+        if bonus := int(saving * blocks) * (0 < heads < dealt * processors):
+            lower = -(-(shared - heads % processors * bonus) // processors)
+            share, bonus = (lower, bonus) if lower >= blocks else (share, 0)
         if share + HAND_OVER_BLOCKS + blocks // share // 2 < (rounds + 1 - dealt) * blocks:
-            return processors if dealt else -(-shared // share), Schedule(tiles, heads, 1, dealt, blocks, share)
+            return processors if dealt else -(-shared // share), Schedule(tiles, heads, 1, dealt, blocks, share, bonus)
     if even or count <= processors:
         return min(count, processors), Schedule(tiles, heads, 1, rounds + (rest > 0), 0, 0)
     sections = -(-heads // max(L2_BYTES // head_bytes, 1))
     return processors, Schedule(tiles, heads, -(-heads // sections), 1, 0, 0)
 
 
+def saving(strips: int, height: int) -> float:
+    """Of a tile with only the strips that are left over: less than is due, since it waits more for memory."""
+    return 0.8 * (1 - STEP_CYCLES[(strips - 1) % height] / STEP_CYCLES[height - 1]) if strips > height else 0
+
+
 def best_height(heads: int, strips: int, blocks: int, groups: int, processors: int) -> int:
     """How many warpgroups work on a tile. Fewer use the tensor cores worse, but fill more processors and waste less."""
     if strips >= 4 * groups and heads * strips >= 2 * groups * processors:
         return groups
+    if heads * strips <= processors and blocks <= 4 * HAND_OVER_BLOCKS:
+        return 1
     best, least = groups, float("inf")
     for height in range(groups, 0, -1):
         rounds = heads * -(-strips // height) / processors
@@ -81,8 +97,10 @@ def next_tile(step, schedule, workspace):
     if step < schedule.rounds:
         tile = step * programs + program
     elif schedule.share > 0:
-        begin = program * schedule.share
-        end = gl.minimum(begin + schedule.share, (count - dealt) * schedule.blocks)
+        lucky = schedule.heads % programs
+        begin = program * schedule.share + gl.minimum(program, lucky) * schedule.bonus
+        end = begin + schedule.share + gl.where(program < lucky, schedule.bonus, 0)
+        end = gl.minimum(end, (count - dealt) * schedule.blocks)
         late = (end - 1) // schedule.blocks - (step - schedule.rounds)
         first = gl.maximum(begin - late * schedule.blocks, 0)
         stop = gl.minimum(end - late * schedule.blocks, schedule.blocks)
@@ -95,4 +113,9 @@ def next_tile(step, schedule, workspace):
     first_head = tile // (schedule.section * schedule.tiles) * schedule.section
     section = gl.maximum(gl.minimum(schedule.section, schedule.heads - first_head), 1)
     place = tile - first_head * schedule.tiles
-    return Tile(gl.where(tile < count, first_head + place % section, -1), place // section, first, stop, merges, leaves)
+    head, number = first_head + place % section, place // section
+    if schedule.bonus > 0:
+        place = tile - schedule.heads
+        head = gl.where(place < 0, tile, place // (schedule.tiles - 1))
+        number = gl.where(place < 0, schedule.tiles - 1, place % (schedule.tiles - 1))
+    return Tile(gl.where(tile < count, head, -1), number, first, stop, merges, leaves)

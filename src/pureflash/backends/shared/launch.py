@@ -35,7 +35,7 @@ class Variant(Protocol):
         """For Triton's compiler."""
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
-        """The first arguments are `Described`. The kernel gets them as TMA descriptors, one for each of these block shapes."""
+        """The block shapes of the first arguments, which are `Described` and reach the kernel as TMA descriptors."""
 
 
 Runner = Callable[[int, tuple[Any, ...]], None]  # (programs, arguments)

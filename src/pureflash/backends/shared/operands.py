@@ -13,25 +13,25 @@ _empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # type: ign
 Described = tuple[Tensor, int, Sequence[int], Sequence[int]]  # with its address, shape and strides
 
 
-def _fits(address: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
+def fits(address: int, shape: Sequence[int], strides: Sequence[int]) -> bool:
     return strides[-1] == 1 and not ((strides[0] | strides[1] | strides[-2] | shape[-1]) % VECTOR or address % 16)
 
 
 def is_aligned(x: Tensor) -> bool:
-    return _fits(x.data_ptr(), x.shape, x.stride())
+    return fits(x.data_ptr(), x.shape, x.stride())
 
 
 def described(x: Tensor) -> Described:
     """`aligned(x)`, asking torch for each fact only once."""
     address, shape, strides = x.data_ptr(), x.shape, x.stride()
-    return (x, address, shape, strides) if _fits(address, shape, strides) else described(aligned(x))
+    return (x, address, shape, strides) if fits(address, shape, strides) else described(aligned(x))
 
 
-def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty_strided`. The allocator of Inductor's own code takes half the time, but only on the current GPU."""
-    if device.type == "cuda" and device.index == torch._C._cuda_getDevice():
+def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, gpu: int) -> Tensor:
+    """`torch.empty_strided` on a CUDA device (-1: the CPU). Inductor's way to the allocator takes half the time."""
+    if gpu >= 0 and gpu == torch._C._cuda_getDevice():
         return _empty_on_current_gpu(shape, strides, dtype)
-    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    return torch.empty_strided(shape, strides, dtype=dtype, device=gpu if gpu >= 0 else "cpu")
 
 
 def aligned(x: Tensor) -> Tensor:

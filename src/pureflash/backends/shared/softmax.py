@@ -32,16 +32,16 @@ def _finite(top):
 
 
 @triton.jit
-def advance(scores, top, scale):
-    """Takes in a block. Returns the new top, and the factor by which all earlier sums shrink."""
+def advance(scores, top, scale, MASKED: tl.constexpr):
+    """Takes in a block. Returns (its weights, the new top, the factor by which all earlier sums shrink).
+
+    Only after MASKED blocks can a row still have no key.
+    """
     new_top = tl.maximum(top, tl.max(scores, 1))
-    return new_top, tl.exp2((top - _finite(new_top)) * (scale * LOG2_E))
-
-
-@triton.jit
-def weigh(scores, top, scale):
-    factor, offset = _exponent(_finite(top), scale)
-    return tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+    base = _finite(new_top) if MASKED else new_top
+    factor, offset = _exponent(base, scale)
+    weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+    return weights, new_top, tl.exp2((top - base) * (scale * LOG2_E))
 
 
 @triton.jit
@@ -54,21 +54,17 @@ def conclude(top, total, scale):
 
 
 @triton.jit
-def two_shares(a, b):
-    """For the LSEs over two disjoint sets of keys (a sink is one): the share of each, and the LSE over both."""
-    top = tl.maximum(a, b)
-    a, b = tl.exp(a - _finite(top)), tl.exp(b - _finite(top))
-    norm = tl.where(a + b == 0, 0.0, 1 / (a + b))
-    return a * norm, b * norm, top + tl.log(a + b)
+def relative(logit, top):
+    return tl.exp2((logit - _finite(top)) * LOG2_E)
 
 
 @triton.jit
-def shares(lses):
-    """`two_shares` for LSEs (parts, rows)."""
-    top = tl.max(lses, 0)
-    weights = tl.exp(lses - _finite(top)[None, :])
-    total = tl.sum(weights, 0)
-    return weights * tl.where(total == 0, 0.0, 1 / total)[None, :], top + tl.log(total)
+def two_shares(a, b):
+    """For the LSEs over two disjoint sets of keys (a sink is one): the share of each, and the LSE over both."""
+    top = tl.maximum(a, b)
+    a, b = relative(a, top), relative(b, top)
+    norm = tl.where(a + b == 0, 0.0, 1 / (a + b))
+    return a * norm, b * norm, top + tl.log(a + b)
 
 
 @triton.jit

@@ -77,7 +77,6 @@ class Teams(NamedTuple):
 
     sequences: int
     workers: int
-    least: int  # key blocks that are worth a worker
     row_tiles: int
 
 

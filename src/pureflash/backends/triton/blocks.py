@@ -87,7 +87,7 @@ def row_offset(call, sequence, head):
     """Where a sequence's rows of one head begin in a contiguous tensor shaped like the LSE."""
     head = head.to(tl.int64)
     if call.batch.cu_seqlens_q is None:
-        head += sequence.index.to(tl.int64) * call.heads
+        head += call.heads.to(tl.int64) * sequence.index
     return head * call.batch.rows_q + sequence.start_q
 
 

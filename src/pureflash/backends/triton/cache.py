@@ -17,7 +17,6 @@ from .decode_kernel import portable_decode
 
 APPEND, DECODE = Kernel(append_kernel.portable_append), Kernel(portable_decode)
 TEAM = 256  # the most sequences in one
-LEAST_BLOCKS = 2  # of keys, for a worker
 _ABSENT = Strided(None, Wide(0), Wide(0), Wide(0), 0)
 _NOTHING_NEW = New(_ABSENT, _ABSENT, 0, Rotary(None, None, 0, 0, 0, 0))
 
@@ -33,12 +32,12 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     row_tiles = -(-rows // tile.block_m)
     lanes, most_blocks = call.key_heads * row_tiles, -(-call.batch.rows_k // tile.block_n) + 1
     if problem.cache is not None and problem.cache.num_splits:
-        count, teams = batch, Teams(1, min(problem.cache.num_splits, most_blocks), 1, row_tiles)
+        count, teams = batch, Teams(1, min(problem.cache.num_splits, most_blocks), row_tiles)
     else:
         count = -(-batch // TEAM)
         size = -(-batch // count)
         workers = (4 if facts is None else facts.processors) * resident // (count * lanes)
-        teams = Teams(size, max(min(workers, size * max(most_blocks // LEAST_BLOCKS, 1)), 1), LEAST_BLOCKS, row_tiles)
+        teams = Teams(size, max(min(workers, size * most_blocks), 1), row_tiles)
 
     early_start = facts is not None and facts.capability is not None and facts.capability >= (9, 0)
     variant = variant_of(

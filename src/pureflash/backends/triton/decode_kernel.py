@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..shared import softmax
+from ..shared import compat, softmax
 from ..shared.band import Band, query_band, span, visible
 from ..shared.scores import altered
 from ..shared.sequences import Sequence, sequence_at
@@ -23,12 +23,18 @@ class Rows(NamedTuple):
     live: tl.tensor
 
 
-@triton.jit
-def _wait_for_earlier_kernels():
-    """With `launch_pdl`, this kernel is set up while the one before it still runs, and so may the next be."""
-    tl.inline_asm_elementwise(
-        "griddepcontrol.launch_dependents; griddepcontrol.wait;", "=r,~{memory}", [], tl.int32, False, 1
-    )
+class Stint(NamedTuple):
+    """A program's rows, and its units [begin, end) among those of its team's sequences."""
+
+    key_head: tl.tensor
+    first_row: tl.tensor
+    worker: tl.tensor
+    first_record: tl.tensor  # of the team's first worker on these rows
+    share: tl.tensor
+    one_each: tl.tensor
+    stretch: tl.tensor
+    begin: tl.tensor
+    end: tl.tensor
 
 
 @triton.jit
@@ -62,8 +68,7 @@ def _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C: tl.constex
     if C.scale_first:
         scores = altered(scores, call.how, sequence, rows.heads[:, None], rows.tokens[:, None], keys)[0]
     scores = tl.where(keep, scores, -float("inf"))
-    top, shrink = softmax.advance(scores, top, scale)
-    weights = softmax.weigh(scores, top, scale)
+    weights, top, shrink = softmax.advance(scores, top, scale, True)
     if weights.shape[1] < totals.shape[1]:
         weights_in_first = tl.where(tl.arange(0, totals.shape[1])[None, :] == 0, tl.sum(weights, 1)[:, None], 0.0)
         totals = totals * shrink[:, None] + weights_in_first
@@ -122,15 +127,56 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
 
 
 @triton.jit
+def _work_on(index, before, stint, call, new, results, sinks_ptr, C: tl.constexpr):
+    """Does this program's part of a sequence, whose units start at `before`. Returns where they end."""
+    key_head, first_row, worker, _, share, one_each, stretch, begin, end = stint
+    out, lse_ptr, workspace = results
+    rows = _rows(call, key_head, first_row, C.block_m)
+    cached, band, seen, count = _extent(call, new, index, C)
+    units = _units(count, share, one_each)
+    size, spare = count // units, count % units  # the first `spare` units have a block more
+    low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
+    first, stop = (
+        seen.first + low * size + tl.minimum(low, spare),
+        seen.first + high * size + tl.minimum(high, spare),
+    )
+    result, lse = _attend(call, new, cached, band, seen, first, stop, key_head, rows, first_row == 0, C)
+
+    if high - low == units:
+        _finish(result, lse, rows, call, cached, out, lse_ptr, sinks_ptr)
+    else:
+        first_worker = before // stretch
+        part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
+        live_rows = tl.minimum(call.heads // call.key_heads * call.batch.rows_q, C.block_m)
+        number = stint.first_record + first_worker
+        records = partials.records_from(workspace, number, live_rows, C.block_dv)
+        partials.store(records, part, tl.arange(0, C.block_m), result, lse)
+        level, going = part * 0, part >= 0
+        while going:
+            last, part, neighbours = partials.arrive(records, part, parts, level)
+            final = (parts - 1) >> (level + 1) * partials.FAN_BITS == 0
+            for row in tl.range(0, tl.where(last, live_rows, 0), C.warps, num_stages=1):
+                some = row + tl.arange(0, C.warps)
+                some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
+                if final:
+                    some_rows = _rows(call, key_head, first_row + row, C.warps)
+                    _finish(some_out, some_lse, some_rows, call, cached, out, lse_ptr, sinks_ptr)
+                else:
+                    tl.debug_barrier()  # the record is one of those just read
+                    partials.store(records, part, some, some_out, some_lse)
+            level, going = level + 1, last & ~final
+    return before + units
+
+
+@triton.jit
 def portable_decode(call, new, out, lse_ptr, sinks_ptr, teams, workspace, C: tl.constexpr):
     # Neighbouring programs take the key heads of the same tokens, which are neighbours in memory.
     lanes = call.key_heads * teams.row_tiles
     lane, member = tl.program_id(0) % lanes, tl.program_id(0) // lanes
     key_head, first_row = lane % call.key_heads, lane // call.key_heads * C.block_m
     team, worker = member // teams.workers, member % teams.workers
-    rows = _rows(call, key_head, first_row, C.block_m)
     if C.early_start:
-        _wait_for_earlier_kernels()
+        compat.wait_for_earlier_kernels()
 
     # If they suffice, each sequence gets whole workers, in proportion to its length. If not, the units are single
     # blocks, and each worker takes an equal stretch of them, across sequences.
@@ -138,46 +184,25 @@ def portable_decode(call, new, out, lse_ptr, sinks_ptr, teams, workspace, C: tl.
     present = (places < teams.sequences) & (team * teams.sequences + places < call.batch.size)
     counts = tl.where(present, _extent(call, new, team * teams.sequences + places, C)[3], 0)
     all_blocks = tl.sum(counts, 0)
-    share = tl.maximum(all_blocks / teams.workers, teams.least) * 0.9999  # an exact multiple must not round down
+    share = tl.maximum(all_blocks / teams.workers, 1.0) * 0.9999  # an exact multiple must not round down
     all_parts = tl.sum(tl.where(present, _units(counts, share, True), 0), 0)
     one_each = all_parts <= teams.workers
     stretch = tl.where(one_each, 1, tl.cdiv(all_blocks, teams.workers))
     begin, end = worker * stretch, tl.minimum(worker * stretch + stretch, tl.where(one_each, all_parts, all_blocks))
-    ends = tl.cumsum(tl.where(present, _units(counts, share, one_each), 0), 0)
-    place, before = tl.sum((ends <= begin).to(tl.int32), 0), tl.max(tl.where(ends <= begin, ends, 0), 0)
+    units = tl.where(present, _units(counts, share, one_each), 0)
+    ends = tl.cumsum(units, 0)
+    mine = (tl.maximum(ends - units, begin) < tl.minimum(ends, end)).to(tl.int32)
+    passed = tl.sum((ends <= begin).to(tl.int32) + (mine << 16), 0)  # two counts in one sum
+    first = team * teams.sequences + (passed & 0xFFFF)
+    before = tl.max(tl.where(ends <= begin, ends, 0), 0)
 
-    while tl.maximum(before, begin) < end:
-        cached, band, seen, count = _extent(call, new, team * teams.sequences + place, C)
-        units = _units(count, share, one_each)
-        size, spare = count // units, count % units  # the first `spare` units have a block more
-        low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
-        first, stop = (
-            seen.first + low * size + tl.minimum(low, spare),
-            seen.first + high * size + tl.minimum(high, spare),
-        )
-        result, lse = _attend(call, new, cached, band, seen, first, stop, key_head, rows, first_row == 0, C)
-
-        if high - low == units:
-            _finish(result, lse, rows, call, cached, out, lse_ptr, sinks_ptr)
-        else:
-            first_worker = before // stretch
-            part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
-            live_rows = tl.minimum(call.heads // call.key_heads * call.batch.rows_q, C.block_m)
-            number = (team * lanes + lane) * teams.workers + first_worker
-            records = partials.records_from(workspace, number, live_rows, C.block_dv)
-            partials.store(records, part, tl.arange(0, C.block_m), result, lse)
-            level, going = part * 0, part >= 0
-            while going:
-                last, part, neighbours = partials.arrive(records, part, parts, level)
-                final = (parts - 1) >> (level + 1) * partials.FAN_BITS == 0
-                for row in tl.range(0, tl.where(last, live_rows, 0), C.warps, num_stages=1):
-                    some = row + tl.arange(0, C.warps)
-                    some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
-                    if final:
-                        some_rows = _rows(call, key_head, first_row + row, C.warps)
-                        _finish(some_out, some_lse, some_rows, call, cached, out, lse_ptr, sinks_ptr)
-                    else:
-                        tl.debug_barrier()  # the record is one of those just read
-                        partials.store(records, part, some, some_out, some_lse)
-                level, going = level + 1, last & ~final
-        place, before = place + 1, before + units
+    stint = Stint(
+        key_head, first_row, worker, (team * lanes + lane) * teams.workers, share, one_each, stretch, begin, end
+    )
+    results = out, lse_ptr, workspace
+    if compat.CAN_STOP_HOISTING:  # the addresses of all phases would be kept at once, and fill the registers
+        for index in tl.range(first, first + (passed >> 16), disable_licm=True):
+            before = _work_on(index, before, stint, call, new, results, sinks_ptr, C)
+    else:
+        for index in range(first, first + (passed >> 16)):
+            before = _work_on(index, before, stint, call, new, results, sinks_ptr, C)

@@ -34,8 +34,7 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
                 scores = altered(scores, call.how, sequence, head, rows[:, None], first_key + offsets)[0]
             if EDGE:
                 scores = tl.where(visible(band, rows[:, None], first_key, offsets), scores, -float("inf"))
-            top, shrink = softmax.advance(scores, top, scale)
-            weights = softmax.weigh(scores, top, scale)
+            weights, top, shrink = softmax.advance(scores, top, scale, EDGE or C.scale_first)
             total = total * shrink + tl.sum(weights, 1)
             weights = blocks.dropped_out(weights, call, sequence, head, rows[:, None], first_key + offsets)
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)

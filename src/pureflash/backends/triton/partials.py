@@ -65,11 +65,19 @@ def arrive(records, part, parts, level):
 @triton.jit
 def merged(records, leader, count, level, rows, WIDTH: tl.constexpr):
     """(out, lse) of some rows, over the neighbours that `arrive` found."""
-    others = tl.arange(0, FAN_IN)[:, None]
-    starts = _record(records, leader + (others << level * FAN_BITS)) + (HEADER + rows[None, :] * (WIDTH + 4))
-    there = (others < count) & (rows[None, :] < records.rows)
-    outs = tl.load(
-        starts[:, :, None] + tl.arange(0, WIDTH)[None, None, :], there[:, :, None], 0.0, cache_modifier=".cg"
-    )
-    weights, lse = softmax.shares(tl.load(starts + WIDTH, there, -float("inf"), cache_modifier=".cg"))
-    return tl.sum(outs * weights[:, :, None], 0), lse
+    within = HEADER + rows[:, None] * (WIDTH + 4)
+    starts, later = _record(records, leader) + within, records.first_ptr + (leader * (records.size >> 2) * 4 + within)
+    top, parts = tl.full(within.shape, -float("inf"), tl.float32), ()
+    for i in tl.static_range(FAN_IN):  # unrolled, so that all the loads are under way at once
+        there = (rows[:, None] < records.rows) & (i < count)
+        lse = tl.load(starts + WIDTH, there, -float("inf"), cache_modifier=".cg")
+        out = tl.load(starts + tl.arange(0, WIDTH)[None, :], there, 0.0, cache_modifier=".cg")
+        top, parts = tl.maximum(top, lse), parts + ((out, lse),)  # type: ignore[assignment]
+        later += (records.size >> 2 << level * FAN_BITS) * 4
+        starts = later
+    total, acc = tl.zeros_like(top), tl.zeros([rows.shape[0], WIDTH], tl.float32)
+    for i in tl.static_range(FAN_IN):
+        out, lse = parts[i]
+        weight = softmax.relative(lse, top)
+        total, acc = total + weight, acc + out * weight
+    return acc * tl.where(total == 0, 0.0, 1 / total), tl.sum(top + tl.log(total), 1)
