@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from . import ops
-from .problem import Problem
+from .problem import Problem, replaced
 
 PADDING = 128  # FlashAttention-2 rounds lengths up to this in S_dmask and softmax_d
 
@@ -19,12 +19,12 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
         return problem
     blank = problem.q.new_empty(2, dtype=torch.int64)
     if generator is not None or ops.is_eager(problem.q):
-        return problem._replace(rng_state=blank.random_(ops.SEEDS, generator=generator))
+        return replaced(problem, rng_state=blank.random_(ops.SEEDS, generator=generator))
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
         # With no memory budget, torch.compile runs even random ops again in the backward pass. Only for checkpointed
         # ones does it restore the generator first.
-        return problem._replace(rng_state=checkpoint(ops.seeds_op, blank, use_reentrant=False))
-    return problem._replace(rng_state=ops.seeds_op(blank))
+        return replaced(problem, rng_state=checkpoint(ops.seeds_op, blank, use_reentrant=False))
+    return replaced(problem, rng_state=ops.seeds_op(blank))
 
 
 def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
@@ -55,7 +55,7 @@ def softmax_d(problem: Problem, delta: Tensor) -> Tensor:
         return torch.nn.functional.pad(delta, (0, _padded(rows) - rows))
     index = torch.arange(rows, device=delta.device)
     index = index + PADDING * torch.searchsorted(problem.cu_seqlens_q[1:], index, right=True)
-    return delta.new_zeros((delta.shape[0], rows + PADDING * problem.batch)).index_copy_(1, index, delta)
+    return delta.new_zeros((delta.shape[0], rows + PADDING * problem.batch())).index_copy_(1, index, delta)
 
 
 def filled(buffer: Tensor | None, result: Tensor) -> Tensor:

@@ -16,9 +16,12 @@ from .backends import NAMES, Backend, devices
 from .errors import BackendError, BuildError, FallbackWarning, InputError
 from .problem import Gradients, Problem, Upstream
 
+_FOR_THE_PROCESS = os.environ.get("PUREFLASH_BACKEND", "")
+
 
 class _Forced(threading.local):
-    backend = os.environ.get("PUREFLASH_BACKEND", "")
+    def __init__(self) -> None:
+        self.backend = _FOR_THE_PROCESS  # torch.compile would read a class attribute, not this thread's value
 
 
 forced = _Forced()
@@ -96,7 +99,7 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
         return ("torch",)  # there is nothing for a kernel to do
     if len(names) == len(NAMES):
         # The portable backend has the decode kernel. And Hopper's backward pads each sequence to a tile, in float32.
-        slower = problem.is_decoding if upstream is None else problem.lse_shape[-1] < _SHORT * _sharing_rows(problem)
+        slower = problem.is_decoding if upstream is None else problem.lse_shape()[-1] < _SHORT * _sharing_rows(problem)
         return NAMES[1:] if slower else NAMES
     if names == NAMES[1:] and not devices.is_hopper(device):
         # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
@@ -108,7 +111,7 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
 
 
 def _sharing_rows(problem: Problem) -> int:
-    return 1 if problem.cu_seqlens_q is None else problem.batch
+    return 1 if problem.cu_seqlens_q is None else problem.batch()
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from . import checks, conventions, ops, replay
 from .dispatch import forced, recorders
 from .errors import InputError
 from .fa2 import Window
-from .problem import Cache, Problem
+from .problem import Cache, Problem, replaced
 
 MAX_SPLITS = 128
 
@@ -113,8 +113,8 @@ def _describe(
 ) -> Problem:
     if torch._C._is_any_autocast_enabled() and isinstance(k_cache, Tensor):
         # A cast of the cache would be a copy, so the other tensors take its type.
-        q, k, v, cos, sin = (_cast(x, k_cache.dtype) for x in (q, *cache[:4]))
-        cache = cache._replace(new_k=k, new_v=v, rotary_cos=cos, rotary_sin=sin)
+        q, k, v, cos, sin = (_cast(x, k_cache.dtype) for x in (q, *tuple(cache)[:4]))
+        cache = replaced(cache, new_k=k, new_v=v, rotary_cos=cos, rotary_sin=sin)
     options = scale, causal, window_size, softcap, alibi_slopes, False, s_aux
     problem = checks.describe(q, k_cache, v_cache, None, 0.0, *options, None, True)
     batch, room = q.shape[0], k_cache.shape[1]
@@ -138,10 +138,10 @@ def _describe(
         lengths = q.new_full((batch,), lengths, dtype=torch.int32)
     lengths = checks.per_sequence("cache_seqlens", lengths, batch, q)
     # Without a window the queries have no order, so they all turn alike.
-    cache = cache._replace(
-        cache_batch_idx=indices, rotary_step=int(problem.window_left >= 0 or problem.window_right >= 0)
+    cache = replaced(
+        cache, cache_batch_idx=indices, rotary_step=int(problem.window_left >= 0 or problem.window_right >= 0)
     )
-    return problem._replace(seqused_k=lengths, leftpad_k=leftpad, block_table=table, cache=cache)
+    return replaced(problem, seqused_k=lengths, leftpad_k=leftpad, block_table=table, cache=cache)
 
 
 def _cast(x: Any, dtype: torch.dtype) -> Any:
@@ -150,7 +150,7 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
 
 def _check_new(cache: Cache, problem: Problem, lengths: int | Tensor | None, room: int) -> int:
     """Checks the new keys and their rotary tables. Returns how many keys each sequence gets."""
-    k, v, cos, sin = cache[:4]
+    k, v, cos, sin = cache.new_k, cache.new_v, cache.rotary_cos, cache.rotary_sin
     dtype, device, (batch, _, _, dim) = problem.q.dtype, problem.q.device, problem.q.shape
     if k is None and v is None:
         if cos is not None or sin is not None:

@@ -40,7 +40,7 @@ def kvcache_op(*fields: Any) -> tuple[Tensor, Tensor]:
 
 def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*fields[:_FIELDS])
-    return problem.q.new_empty(problem.out_shape), problem.q.new_empty(problem.lse_shape, dtype=problem.lse_dtype)
+    return problem.q.new_empty(problem.out_shape()), problem.q.new_empty(problem.lse_shape(), dtype=problem.lse_dtype())
 
 
 forward_op.register_fake(_fake_forward)
@@ -74,7 +74,7 @@ def probabilities_op(rows: int, keys: int, *fields: Any) -> Tensor:
 @probabilities_op.register_fake
 def _(rows: int, keys: int, *fields: Any) -> Tensor:
     problem = Problem(*fields)
-    return problem.q.new_empty((problem.batch, problem.q.shape[-2], rows, keys))
+    return problem.q.new_empty((problem.batch(), problem.q.shape[-2], rows, keys))
 
 
 @torch.library.custom_op(f"{NAMESPACE}::seeds", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -88,7 +88,7 @@ seeds_op.register_fake(lambda blank: torch.empty_like(blank))
 
 def flat(problem: Problem) -> tuple[Any, ...]:
     """The problem's part of an op's arguments."""
-    return problem[:_FIELDS]
+    return tuple(problem)[:_FIELDS]  # torch 2.8 cannot trace a slice of a named tuple
 
 
 def is_eager(q: Tensor) -> bool:

@@ -3,7 +3,7 @@
 Shapes: B sequences, Sq and Sk rows each (Tq and Tk in all when packed), H query heads, Hk key heads, D and Dv channels.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,21 +52,18 @@ class Problem(NamedTuple):
     backend: str  # the forced one, or ""
     cache: Cache | None = None
 
-    @property
+    # Not properties, because torch 2.8 cannot trace those on a named tuple.
     def out_shape(self) -> tuple[int, ...]:
         return (*self.q.shape[:-1], self.v.shape[-1])
 
-    @property
     def lse_shape(self) -> tuple[int, ...]:
         shape = self.q.shape
         return (*shape[:-3], shape[-2], shape[-3])
 
-    @property
     def lse_dtype(self) -> torch.dtype:
         """Also the type that sums are kept in."""
         return torch.float64 if self.q.dtype == torch.float64 else torch.float32
 
-    @property
     def batch(self) -> int:
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
@@ -117,3 +114,12 @@ class Gradients(NamedTuple):
     dv: Tensor
     dmask: Tensor | None
     delta: Tensor | None  # like lse: each row's dout·out - dlse
+
+
+_Record = TypeVar("_Record", Problem, Cache)
+
+
+def replaced(record: _Record, **changes: Any) -> _Record:
+    """`record._replace`, which torch 2.8 cannot trace."""
+    fields: list[Any] = [changes.get(name, getattr(record, name)) for name in type(record)._fields]
+    return type(record)(*fields)

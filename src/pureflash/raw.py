@@ -11,7 +11,7 @@ from torch import Tensor
 from . import checks, conventions, ops, shortcut
 from .checks import Packing, describe
 from .errors import InputError
-from .problem import Problem, Upstream
+from .problem import Problem, Upstream, replaced
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -147,7 +147,7 @@ def _forward(
     generator: torch.Generator | None,
 ) -> Results:
     if buffer is not None:
-        checks.shaped("out", buffer, problem.out_shape, problem.q.dtype, problem.q.device)
+        checks.shaped("out", buffer, problem.out_shape(), problem.q.dtype, problem.q.device)
     if softmax_lengths is not None and problem.dropout_p == 0:
         raise InputError("return_softmax shows the dropout mask, so it needs a dropout rate above 0")
     problem = conventions.seeded(problem, generator)
@@ -168,15 +168,15 @@ def _backward(
     rng_state: Tensor | None,
 ) -> Results:
     dtype, device = problem.q.dtype, problem.q.device
-    checks.shaped("dout", dout, problem.out_shape, dtype, device)
-    checks.shaped("out", out, problem.out_shape, dtype, device)
-    checks.shaped("softmax_lse", lse, problem.lse_shape, problem.lse_dtype, device)
-    for name, buffer, source in zip(("dq", "dk", "dv"), buffers, problem[:3], strict=True):
+    checks.shaped("dout", dout, problem.out_shape(), dtype, device)
+    checks.shaped("out", out, problem.out_shape(), dtype, device)
+    checks.shaped("softmax_lse", lse, problem.lse_shape(), problem.lse_dtype(), device)
+    for name, buffer, source in zip(("dq", "dk", "dv"), buffers, (problem.q, problem.k, problem.v), strict=True):
         if buffer is not None:
             checks.shaped(name, buffer, source.shape, dtype, device)
     if problem.dropout_p > 0:
         checks.shaped("with dropout, the forward pass's rng_state", rng_state, (2,), torch.int64, device)
-        problem = problem._replace(rng_state=rng_state)
+        problem = replaced(problem, rng_state=rng_state)
     dq, dk, dv, _, delta = ops.backward(problem, Upstream(out, lse, dout, None, wants_dmask=False, wants_delta=True))
     assert delta is not None
     dq, dk, dv = (

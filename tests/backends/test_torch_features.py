@@ -74,6 +74,14 @@ def test_export(target, strict):
         assert torch.equal(program.module()(*inputs), Model()(*inputs))
 
 
+def test_a_compiled_call_follows_the_forced_backend(target):
+    graphs = []
+    compiled = torch.compile(pureflash.flash_attn_func, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    with pureflash.backend(target.backend):
+        compiled(*normal(target, *[(1, 9, 2, 64)] * 3))
+    assert repr(target.backend) in "".join(graphs)
+
+
 def test_autocast(target):
     q, k, v = (x.float().requires_grad_() for x in normal(target, *[(1, 30, 2, 64)] * 3))
     with pureflash.backend(target.backend):

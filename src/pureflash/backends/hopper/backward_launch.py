@@ -33,7 +33,7 @@ class Variant:
         return {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
-        rows, keys = (1, self.block_m, 1, self.block_d), (1, KEYS.value, 1, self.block_d)
+        rows, keys = (boxes.block_shape(n, self.block_d, self.packed) for n in (self.block_m, KEYS.value))
         return rows, keys, keys, rows, (2 * self.block_m,)
 
 

@@ -46,8 +46,9 @@ class Variant:
     def boxes(self) -> tuple[tuple[int, ...], ...]:
         """A page, or a piece of one, is copied in columns of 64 channels."""
         rows = math.gcd(self.page, self.block_n)
-        keys = ((1, rows, 1, 64 if self.page else dim) for dim in (self.block_d, self.block_dv))
-        return (1, 64, 1, self.block_d), *keys, (1, 64, 1, self.block_d)
+        keys = (boxes.block_shape(rows, 64 if self.page else d, self.flat_keys) for d in (self.block_d, self.block_dv))
+        queries = boxes.block_shape(64, self.block_d, self.packed)
+        return queries, *keys, queries
 
 
 @functools.cache
@@ -90,6 +91,7 @@ class _Launcher:
             (problem.window_left, problem.window_right),
         )
         self.processors, self.pages = gpu(q.device).processors, Pages(None, Wide(0), 0)  # type: ignore[union-attr]
+        self.may_share = problem.cache is None or not problem.cache.num_splits  # sharing depends on the batch
         packed, page = q.dim() == 3, 0 if problem.block_table is None else k.shape[1]
         indices = None if problem.cache is None else problem.cache.cache_batch_idx
         optional = problem.sinks, self.how.softcap, problem.alibi_slopes, problem.seqused_k, problem.leftpad_k, indices
@@ -137,6 +139,7 @@ class _Launcher:
             even = not (variant.flat_keys or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
             head_bytes = 2 * len_k * (dim + dim_v) * key_heads // heads + 1
             tiles, saving = -(-strips // height), schedule.saving(strips, height)
+            blocks *= self.may_share
             programs, plan = schedule.plan(size * heads, tiles, blocks, even, head_bytes, self.processors, saving)
             out = empty(out_shape, out_strides, self.dtype, self.gpu)
             lse = empty((size, heads, len_q), (heads * len_q, len_q, 1), torch.float32, self.gpu)

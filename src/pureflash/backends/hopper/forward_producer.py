@@ -88,7 +88,7 @@ def _feed(channel, use, desc, pages, sequence, shape, head, key, C: gl.constexpr
             origin = origin * shape.rows_per_outer + sequence.start_k + sequence.leftpad_k
         ring.fill(channel, use, desc, corner(origin, key, sequence.len_k, head, C.flat_keys))
     else:
-        PIECE: gl.constexpr = desc.block_shape[1]
+        PIECE: gl.constexpr = desc.block_shape[2]
         ring.expect_whole(channel, use)
         for piece in range(C.block_n // PIECE):
             slot = key + piece * PIECE

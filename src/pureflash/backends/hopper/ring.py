@@ -28,7 +28,10 @@ def make(
     FILLS: gl.constexpr,
     READERS: gl.constexpr,
 ):
-    boxes = gl.allocate_shared_memory(desc.dtype, [DEPTH * BOXES, 1, ROWS, 1, COLUMNS], desc.layout)
+    if len(desc.block_shape) == 5:
+        boxes = gl.allocate_shared_memory(desc.dtype, [DEPTH * BOXES, 1, 1, ROWS, 1, COLUMNS], desc.layout)
+    else:
+        boxes = gl.allocate_shared_memory(desc.dtype, [DEPTH * BOXES, 1, ROWS, 1, COLUMNS], desc.layout)
     full = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(DEPTH):
@@ -54,8 +57,8 @@ def box(ring, use, BOX: gl.constexpr = 0):
 
 @gluon.jit
 def matrix(ring, use, BOX: gl.constexpr = 0):
-    """A (1, rows, 1, channels) box as (rows, channels)."""
-    return box(ring, use, BOX).reshape([ring.boxes.shape[2], ring.boxes.shape[4]])
+    """A box as (rows, channels)."""
+    return box(ring, use, BOX).reshape([ring.boxes.shape[-3], ring.boxes.shape[-1]])
 
 
 @gluon.jit
@@ -66,7 +69,7 @@ def wait_empty(ring, use):
 @gluon.jit
 def expect_whole(ring, use):
     """Counts one of the slot's fills as done once a box's bytes are there."""
-    BYTES: gl.constexpr = ring.boxes.shape[2] * ring.boxes.shape[4] * ring.boxes.dtype.primitive_bitwidth // 8
+    BYTES: gl.constexpr = ring.boxes.shape[-3] * ring.boxes.shape[-1] * ring.boxes.dtype.primitive_bitwidth // 8
     mbarrier.expect(ring.full.index(slot(ring, use)), BYTES)
 
 
@@ -79,12 +82,12 @@ def fill(ring, use, desc, coordinates, BOX: gl.constexpr = 0):
 @gluon.jit
 def fill_piece(ring, use, desc, coordinates, piece):
     """Some rows of a slot's one box, which lies in shared memory as columns of 64 channels."""
-    COLUMNS: gl.constexpr = ring.boxes.shape[4] // 64
-    PIECES: gl.constexpr = ring.boxes.shape[2] // desc.block_shape[1]
-    pieces = as_boxes(ring.boxes, ring.boxes.shape[0] * COLUMNS * PIECES, desc.block_shape[1], 64)
+    COLUMNS: gl.constexpr = ring.boxes.shape[-1] // 64
+    PIECES: gl.constexpr = ring.boxes.shape[-3] // desc.block_shape[2]
+    pieces = as_boxes(ring.boxes, ring.boxes.shape[0] * COLUMNS * PIECES, desc.block_shape[2], 64)
     for column in gl.static_range(COLUMNS):
         place = pieces.index((slot(ring, use) * COLUMNS + column) * PIECES + piece)
-        corner = [coordinates[0], coordinates[1], coordinates[2], column * 64]
+        corner = [coordinates[0], coordinates[1], coordinates[2], coordinates[3], column * 64]
         tma_load(desc, corner, ring.full.index(slot(ring, use)), place)
 
 

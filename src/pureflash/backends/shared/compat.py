@@ -31,9 +31,9 @@ if RELEASE >= (3, 6):
 
     @gluon.jit
     def as_boxes(memory, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-        """The same shared memory, cut into other boxes."""
+        """The same shared memory, cut into other boxes of flat rows."""
         if _HAS_REINTERPRET:
-            view = memory.reinterpret(memory.dtype, [COUNT, 1, ROWS, 1, COLUMNS], memory.layout)
+            view = memory.reinterpret(memory.dtype, [COUNT, 1, 1, ROWS, 1, COLUMNS], memory.layout)
         else:
-            view = memory._reinterpret(memory.dtype, [COUNT, 1, ROWS, 1, COLUMNS], memory.layout)
+            view = memory._reinterpret(memory.dtype, [COUNT, 1, 1, ROWS, 1, COLUMNS], memory.layout)
         return view

@@ -51,7 +51,7 @@ def batch_of(problem: Problem) -> Batch:
         rows_k = min(table.shape[1] * rows_k, MAX_ROWS)
     lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.seqused_k, problem.leftpad_k
     indices = None if problem.cache is None else problem.cache.cache_batch_idx
-    return Batch(problem.batch, problem.q.shape[-3], rows_k, *lengths, indices, pages)
+    return Batch(problem.batch(), problem.q.shape[-3], rows_k, *lengths, indices, pages)
 
 
 def count_tiles(batch: Batch, rows: int, block: int) -> int:

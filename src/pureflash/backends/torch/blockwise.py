@@ -11,7 +11,7 @@ from .pieces import Piece
 
 def _grouped(x: Tensor, piece: Piece) -> Tensor:
     """(sequences, heads, rows, n) with the query heads of one key head stacked as rows."""
-    return x.to(piece.problem.lse_dtype).reshape(x.shape[0], len(piece.key_heads), -1, x.shape[-1])
+    return x.to(piece.problem.lse_dtype()).reshape(x.shape[0], len(piece.key_heads), -1, x.shape[-1])
 
 
 def _ungrouped(x: Tensor, piece: Piece) -> Tensor:
@@ -20,7 +20,7 @@ def _ungrouped(x: Tensor, piece: Piece) -> Tensor:
 
 def _operands(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
     problem = piece.problem
-    k, v = (piece.of_keys(x).to(problem.lse_dtype) for x in (problem.k, problem.v))
+    k, v = (piece.of_keys(x).to(problem.lse_dtype()) for x in (problem.k, problem.v))
     return _grouped(piece.of_queries(problem.q), piece), k, v
 
 

@@ -126,7 +126,7 @@ def _bias_dtype(problem: Problem) -> torch.dtype:
     exact = problem.alibi_slopes is None and (
         problem.mask is None or problem.mask.dtype in (torch.bool, problem.q.dtype)
     )
-    return problem.q.dtype if exact else problem.lse_dtype
+    return problem.q.dtype if exact else problem.lse_dtype()
 
 
 def _readable(x: Tensor) -> Tensor:

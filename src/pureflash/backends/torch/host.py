@@ -31,8 +31,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     with _plain_arithmetic(problem):
         problem = appended(problem)
         out, lse = (
-            _Sum(problem.q, problem.out_shape),
-            problem.q.new_full(problem.lse_shape, -math.inf, dtype=problem.lse_dtype),
+            _Sum(problem.q, problem.out_shape()),
+            problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype()),
         )
         for piece, call in _work(problem, None):
             piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
@@ -48,7 +48,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     with _plain_arithmetic(problem):
         dq, dk, dv = (_Sum(x, x.shape) for x in problem[:3])
         lse = by_row(marked(upstream.lse))
-        delta = torch.zeros(problem.lse_shape, dtype=lse.dtype, device=lse.device)
+        delta = torch.zeros(problem.lse_shape(), dtype=lse.dtype, device=lse.device)
         if upstream.dlse is not None:
             delta -= upstream.dlse
         dmask = None
@@ -75,7 +75,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
 def probabilities(problem: Problem, rows: int, keys: int) -> Tensor:
     """FlashAttention-2's S_dmask, (B, H, rows, keys)."""
     with _plain_arithmetic(problem):
-        result = problem.q.new_zeros((problem.batch, problem.q.shape[-2], rows, keys))
+        result = problem.q.new_zeros((problem.batch(), problem.q.shape[-2], rows, keys))
         for piece in pieces(problem):
             if piece.run.len_q > rows or piece.run.len_k > keys:
                 raise InputError(
@@ -120,7 +120,7 @@ class _Sum:
 
     def add(self, piece: Piece, keys: Tensor) -> None:
         if not self._adopt(keys):
-            piece.of_keys(self._buffer(piece.problem.lse_dtype)).add_(keys)
+            piece.of_keys(self._buffer(piece.problem.lse_dtype())).add_(keys)
 
     def result(self) -> Tensor:
         return self._buffer(self.like.dtype).contiguous()

@@ -24,7 +24,7 @@ class Run(NamedTuple):
 
 def runs(problem: Problem, appended: int = 0) -> list[Run]:
     """`appended` keys, about to be stored in a cache, count as part of each sequence."""
-    q, k, table, batch = problem.q, problem.k, problem.block_table, problem.batch
+    q, k, table, batch = problem.q, problem.k, problem.block_table, problem.batch()
     if problem.cu_seqlens_q is None and problem.cache is None:
         return [Run(0, batch, q.shape[1], k.shape[1])]
     room = k.shape[-3] * (1 if table is None else table.shape[1])

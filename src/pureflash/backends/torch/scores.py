@@ -29,7 +29,7 @@ def added(piece: Piece) -> Tensor | None:
     problem, result = piece.problem, None
     if problem.alibi_slopes is not None:
         positions = _indices(piece.rows, piece)[:, None] + (piece.run.len_k - piece.run.len_q)
-        slopes = piece.of_scores(problem.alibi_slopes[..., None, None]).to(problem.lse_dtype)
+        slopes = piece.of_scores(problem.alibi_slopes[..., None, None]).to(problem.lse_dtype())
         result = -slopes * (positions - _indices(piece.keys, piece)).abs()
     if problem.mask is not None and problem.mask.dtype != torch.bool:
         result = piece.of_scores(problem.mask) if result is None else result + piece.of_scores(problem.mask)

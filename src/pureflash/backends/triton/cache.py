@@ -66,7 +66,7 @@ def appended(problem: Problem) -> Problem:
     if new is _NOTHING_NEW or problem.seqused_k is None:
         return problem
     ends, key_heads = torch.empty_like(problem.seqused_k), problem.k.shape[2]
-    programs = key_heads * problem.batch * max(-(-new.rows // append_kernel.ROWS.value), 1)
+    programs = key_heads * problem.batch() * max(-(-new.rows // append_kernel.ROWS.value), 1)
     arguments = (
         Loose._make(strided(problem.k)),
         Loose._make(strided(problem.v)),

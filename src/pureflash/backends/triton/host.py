@@ -41,7 +41,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = cache.appended(problem)
     call = call_of(problem)
     out = problem.q.new_empty((*problem.q.shape[:-1], call.v.dim))
-    lse = problem.q.new_empty(problem.lse_shape, dtype=torch.float32)
+    lse = problem.q.new_empty(problem.lse_shape(), dtype=torch.float32)
     variant = variant_of(problem, tiles.choose(problem).forward, problem.sinks)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
     FORWARD.launch(out.device, programs, (call, strided(out), lse, problem.sinks), variant)
@@ -97,5 +97,5 @@ def _mask_gradient(problem: Problem) -> Tensor:
     if problem.deterministic:
         longest = problem.q.shape[-3], problem.k.shape[-3]
         lengths = (most if size == 1 else size for size, most in zip(shape[2:], longest, strict=True))
-        shape = torch.Size((problem.batch, problem.q.shape[-2], *lengths))
+        shape = torch.Size((problem.batch(), problem.q.shape[-2], *lengths))
     return problem.mask.new_zeros(shape, dtype=torch.float32)
