@@ -103,7 +103,8 @@ def test_new_sizes_compile_nothing(kernel_target):
             pureflash.flash_attn_func(q, k, k, causal=number % 2)
         offsets = cumulative([1] * batch, "cuda")
         table = torch.zeros(batch, 1 + number % 32, dtype=torch.int32, device="cuda")
-        pureflash.flash_attn_varlen_func(q[:, 0], k, k, offsets, offsets, 1, 1, block_table=table)
+        pages = k.new_zeros(batch, 16, 1, 64)
+        pureflash.flash_attn_varlen_func(q[:, 0], pages, pages, offsets, offsets, 1, 1, block_table=table)
 
     run(0)
     with mock.patch.object(launch.Kernel, "compile", side_effect=AssertionError("compiled again")):
