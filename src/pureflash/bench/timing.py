@@ -1,5 +1,6 @@
 """Clocks. Each takes one sample a call, so that the race can interleave the contenders."""
 
+import statistics
 import time
 from collections.abc import Callable
 
@@ -11,23 +12,24 @@ Clock = Callable[[], float]  # seconds for one call
 BURST = 1e-3
 # Under sustained load a GPU slows by a tenth, by how much depends on what ran before. So it rests between samples.
 REST = 0.02
+WARM_UP, REPEATS = 2, 5  # eager calls in a row, as in Hugging Face's job
 
 
 def eager_clock(call: Timed, device: torch.device) -> Clock:
     """One call from an idle device until it is idle again, with the host's work."""
     synchronize = torch.get_device_module(device).synchronize
 
-    def sample() -> float:
-        if device.type != "cpu":
-            time.sleep(REST)
-            call()  # wakes the host and the device
-        synchronize()
+    def once() -> float:
         start = time.perf_counter()
         call()
         synchronize()
         return time.perf_counter() - start
 
-    return sample
+    def after_a_rest() -> float:
+        time.sleep(REST)
+        return statistics.median([once() for _ in range(WARM_UP + REPEATS)][WARM_UP:])
+
+    return once if device.type == "cpu" else after_a_rest
 
 
 def device_clock(call: Timed, estimate: float, copies: int) -> Clock:
