@@ -47,6 +47,9 @@ class Kernel:
     def __init__(self, function: Any) -> None:
         self.function = function
         self._interpreted = interpreting()
+        if not self._interpreted:
+            # Triton's key for its disk cache depends on which kernels it hashed before. On import that order is fixed.
+            _ = function.cache_key
         self._runners: dict[tuple[Variant, torch.device], Runner] = {}
         self._failures: dict[tuple[Variant, torch.device], str] = {}
         self._lock = threading.Lock()
