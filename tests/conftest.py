@@ -15,6 +15,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def boolean_comparisons():
+    """Triton's interpreter gives a comparison its operands' type, and from 3.9 refuses the masks that come of that."""
+    if HAS_TRITON and not HAS_GPU:
+        from triton.language import int1
+        from triton.runtime.interpreter import InterpreterBuilder
+
+        original = InterpreterBuilder.binary_op
+
+        def binary_op(*arguments):
+            result = original(*arguments)
+            result.dtype = int1 if result.data.dtype == bool else result.dtype
+            return result
+
+        InterpreterBuilder.binary_op = binary_op
+
+
 class Target(NamedTuple):
     backend: str
     device: str
