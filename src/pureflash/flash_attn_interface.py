@@ -17,7 +17,7 @@ from .fa2 import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from .kvcache import flash_attn_with_kvcache
+from .kvcache import MAX_SPLITS, flash_attn_with_kvcache
 
 __all__ = [
     "USE_TRITON_ROCM",
@@ -86,8 +86,8 @@ def _flash_attn_varlen_forward(
     zero_tensors: bool = False,
     num_splits: int = 0,
 ) -> raw.Results:
-    if not 0 <= num_splits <= 128:  # a hint that may change only the rounding
-        raise InputError(f"num_splits is {num_splits}; it must be 0 (automatic) to 128")
+    if not 0 <= num_splits <= MAX_SPLITS:  # a hint that may change only the rounding
+        raise InputError(f"num_splits is {num_splits}; it must be 0 (automatic) to {MAX_SPLITS}")
     keys = seqused_k, leftpad_k, block_table, alibi_slopes, max_seqlen_q, max_seqlen_k
     scores = dropout_p, softmax_scale, zero_tensors, causal, window_size_left, window_size_right, softcap
     arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, None, *keys, *scores, return_softmax

@@ -34,7 +34,6 @@ class Workload:
     window: int = -1  # keys to the left
     backward: bool = False
     peaked: bool = False  # Hugging Face's inputs: normal samples times integers from 1 to 4
-    deterministic: bool = False
 
     @property
     def packed(self) -> bool:
@@ -63,7 +62,7 @@ class Workload:
             x = torch.randn(shape, **like)  # type: ignore[call-overload]
             return x * torch.randint(1, 5, shape, **like) if self.peaked else x  # type: ignore[call-overload]
 
-        options: dict[str, Any] = {name: True for name in ("causal", "deterministic") if getattr(self, name)}
+        options: dict[str, Any] = {"causal": True} if self.causal else {}
         if self.window >= 0:
             options["window_size"] = (self.window, 0 if self.causal else -1)
         options |= self.packing(self.lengths, device)
