@@ -69,11 +69,16 @@ def device_refusal(name: str, device: torch.device) -> str | None:
     return _older_triton((3, 4))
 
 
+def triton_release() -> tuple[int, ...]:
+    """(major, minor). It imports Triton."""
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
 def _older_triton(oldest: tuple[int, int]) -> str | None:
     try:
-        version = importlib.import_module("triton").__version__
+        release = triton_release()
     except Exception:  # loading the backend meets the same error, and reports it
         return None
-    if tuple(int(part) for part in version.split(".")[:2]) < oldest:
-        return f"it needs Triton {oldest[0]}.{oldest[1]} or later, and {version} is installed"
+    if release < oldest:
+        return f"it needs Triton {oldest[0]}.{oldest[1]} or later, and {release[0]}.{release[1]} is installed"
     return None

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+from ..devices import triton_release
+
+RELEASE = triton_release()
 CAN_STOP_HOISTING = tl.constexpr(RELEASE >= (3, 5))  # by `disable_licm`
 
 
