@@ -2,6 +2,7 @@
 
 from .dispatch import backend
 from .errors import BackendError, FallbackWarning, InputError
+from .explanation import explain
 from .fa2 import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -23,6 +24,7 @@ __all__ = [
     "InputError",
     "backend",
     "bwd",
+    "explain",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",

@@ -16,18 +16,26 @@ from .backends import NAMES, Backend, devices
 from .errors import BackendError, BuildError, FallbackWarning, InputError
 from .problem import Gradients, Problem, Upstream
 
+Ranking = dict[str, str | None]  # every backend, fastest first, with the reason if it is not to be asked
+
 _FOR_THE_PROCESS = os.environ.get("PUREFLASH_BACKEND", "")
 
 
 class _Forced(threading.local):
     def __init__(self) -> None:
         self.backend = _FOR_THE_PROCESS  # torch.compile would read a class attribute, not this thread's value
+        self.stops = False
+
+
+class Stopped(Exception):
+    """Ends a call that `stopping` met. Its arguments are the `Problem` and the `Upstream` or None."""
 
 
 forced = _Forced()
 _SHORT = 32  # queries of a sequence, on average
 _reported: set[str] = set()
 recorders: list[list[str]] = []
+build_failures: dict[str, str] = {}  # the latest of each backend
 
 
 @contextlib.contextmanager
@@ -57,6 +65,17 @@ def recording() -> Iterator[list[str]]:
         recorders[:] = [other for other in recorders if other is not names]
 
 
+@contextlib.contextmanager
+def stopping() -> Iterator[None]:
+    """Meanwhile this thread's calls raise `Stopped`, once they are checked and before any backend sees them."""
+    with recording():  # which closes the ways round this module
+        forced.stops = True
+        try:
+            yield
+        finally:
+            forced.stops = False
+
+
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     return _serve(problem, None)
 
@@ -67,47 +86,75 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     return _serve(problem, upstream)
 
 
+def choose(problem: Problem, upstream: Upstream | None) -> tuple[str, dict[str, str]]:
+    """The backend that would be given the call, and why each faster one would not. Nothing is launched."""
+    name, _, reasons = _offer(problem, upstream, [], False)
+    return name, reasons
+
+
 def _serve(problem: Problem, upstream: Upstream | None) -> Any:
     """Runs the forward pass, or with `upstream` the backward pass."""
-    failures = []
-    for name in _candidates(problem, upstream):
-        try:
-            module = _load(name)
-            if isinstance(module, str):
-                raise BuildError(module)
-            reason = module.refusal(problem, upstream)
-            if reason is None:
-                result = module.forward(problem) if upstream is None else module.backward(problem, upstream)
-                break
-        except BuildError as error:
-            if problem.backend:
-                raise BuildError(f"the {name} backend is forced, but {error}") from error
-            failures.append((name, str(error)))
-    else:
-        raise BackendError(f"the {name} backend is forced but cannot serve this call: {reason}")
-    if failures:
-        _warn_once(*failures[0], name)
+    if recorders and forced.stops:
+        raise Stopped(problem, upstream)
+    failed: list[str] = []
+    name, result, reasons = _offer(problem, upstream, failed, True)
+    if failed:
+        build_failures[failed[0]] = reasons[failed[0]]
+        _warn_once(failed[0], reasons[failed[0]], name)
     for names in recorders:
         names.append(name)
     return result
 
 
-def _candidates(problem: Problem, upstream: Upstream | None) -> tuple[str, ...]:
+def _offer(
+    problem: Problem, upstream: Upstream | None, failed: list[str], run: bool
+) -> tuple[str, Any, dict[str, str]]:
+    """The first backend that takes the call, its result if `run`, and the reasons of those before it.
+
+    Those that could not be built are added to `failed`.
+    """
+    reasons: dict[str, str] = {}
+    for name, reason in _candidates(problem, upstream).items():
+        if reason is None:
+            try:
+                module = _load(name)
+                if isinstance(module, str):
+                    raise BuildError(module)
+                reason = module.refusal(problem, upstream)
+                if reason is None:
+                    if not run:
+                        return name, None, reasons
+                    result = module.forward(problem) if upstream is None else module.backward(problem, upstream)
+                    return name, result, reasons
+            except BuildError as error:
+                if problem.backend:
+                    raise BuildError(f"the {name} backend is forced, but {error}") from error
+                failed.append(name)
+                reason = str(error)
+        reasons[name] = reason
+    raise BackendError(
+        f"the {problem.backend} backend is forced but cannot serve this call: {reasons[problem.backend]}"
+    )
+
+
+def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
     device = problem.q.device
-    names = _ranking(device, problem.backend)
+    ranking = _ranking(device, problem.backend)
     if problem.k.numel() == 0 or problem.q.numel() == 0:
-        return ("torch",)  # there is nothing for a kernel to do
-    if len(names) == len(NAMES):
-        # The portable backend has the decode kernel. And Hopper's backward pads each sequence to a tile, in float32.
-        slower = problem.is_decoding if upstream is None else problem.lse_shape()[-1] < _SHORT * _sharing_rows(problem)
-        return NAMES[1:] if slower else NAMES
-    if names == NAMES[1:] and not devices.is_hopper(device):
-        # Our tiles were timed on no other GPU, and PyTorch's own kernels were.
+        return _only("torch", "the call is empty, so there is nothing for a kernel to do")
+    if problem.backend or ranking["triton"]:
+        return ranking
+    if ranking["hopper"] is None:
+        if upstream is None and problem.is_decoding:
+            return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
+        if upstream is not None and problem.lse_shape()[-1] < _SHORT * _sharing_rows(problem):
+            return ranking | {"hopper": f"its backward pass pads to whole tiles, and sequences average under {_SHORT}"}
+    elif not devices.is_hopper(device):
         from .backends.torch import is_one_fused_call
 
         if is_one_fused_call(problem, upstream):
-            return ("torch",)
-    return names
+            return ranking | {"triton": "its tiles were never timed on this GPU, and PyTorch has a kernel for the call"}
+    return ranking
 
 
 def _sharing_rows(problem: Problem) -> int:
@@ -115,14 +162,21 @@ def _sharing_rows(problem: Problem) -> int:
 
 
 @functools.cache
-def _ranking(device: torch.device, only: str) -> tuple[str, ...]:
+def _ranking(device: torch.device, only: str) -> Ranking:
     if not only:
-        return tuple(n for n in NAMES if not devices.device_refusal(n, device)) if devices.gpu(device) else ("torch",)
+        ranking = {name: devices.device_refusal(name, device) for name in NAMES}
+        if devices.gpu(device) is None:
+            ranking["triton"] = ranking["triton"] or "without a GPU it runs in Triton's interpreter, and only if forced"
+        return ranking
     if only not in NAMES:
         raise InputError(f"PUREFLASH_BACKEND is {only!r}; it must be unset or one of {', '.join(NAMES)}")
     if reason := devices.device_refusal(only, device):
         raise BackendError(f"the {only} backend is forced but cannot serve this call: {reason}")
-    return (only,)
+    return _only(only, f"the {only} backend is forced")
+
+
+def _only(chosen: str, reason: str) -> Ranking:
+    return {name: None if name == chosen else reason for name in NAMES}
 
 
 @functools.cache
