@@ -15,6 +15,7 @@ from .integrations import register
 from .kvcache import flash_attn_with_kvcache, fwd_kvcache
 from .merge import merge_states
 from .raw import bwd, fwd, varlen_bwd, varlen_fwd
+from .sdpa import scaled_dot_product_attention
 
 __version__ = "0.1.0"
 
@@ -36,6 +37,7 @@ __all__ = [
     "fwd_kvcache",
     "merge_states",
     "register",
+    "scaled_dot_product_attention",
     "varlen_bwd",
     "varlen_fwd",
 ]
