@@ -1,5 +1,9 @@
 """FlashAttention in pure Python."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from .dispatch import backend
 from .errors import BackendError, FallbackWarning, InputError
 from .explanation import explain
@@ -41,3 +45,17 @@ __all__ = [
     "varlen_bwd",
     "varlen_fwd",
 ]
+
+_ON_DEMAND = ("bert_padding", "distributed", "fa3", "flash_attn_interface", "nn", "rotary")
+
+if TYPE_CHECKING:
+    from . import bert_padding as bert_padding
+    from . import flash_attn_interface as flash_attn_interface
+    from . import nn as nn
+    from . import rotary as rotary
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module(f".{name}", __name__)

@@ -7,6 +7,17 @@ from .errors import InputError
 from .problem import Problem
 
 
+def frequencies(dim: int, base: float, device: torch.device | str | None) -> Tensor:
+    """The angle by which each of dim / 2 pairs turns from one position to the next, in float32."""
+    return 1 / base ** (torch.arange(0, dim, 2, device=device, dtype=torch.float32) / dim)
+
+
+def tables(steps: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """cos and sin (length, pairs), for the `frequencies` steps."""
+    angles = torch.arange(length, device=steps.device, dtype=torch.float32)[:, None] * steps
+    return angles.cos(), angles.sin()
+
+
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     """Turns each pair of channels by a right angle."""
     axis = -1 if interleaved else -2
@@ -182,7 +193,7 @@ class RotaryEmbedding(torch.nn.Module):
         return q, apply_rotary_emb_kv_(kv, cos, sin, self.interleaved, seqlen_offset)
 
     def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
-        return 1 / self.base ** (torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim)
+        return frequencies(self.dim, self.base, device)
 
     @torch.inference_mode(False)
     def _update_cos_sin_cache(
@@ -193,10 +204,9 @@ class RotaryEmbedding(torch.nn.Module):
             return
         # A model cast to 16 bits has had its frequencies rounded.
         exact = self.inv_freq.dtype == torch.float32
-        frequencies = self.inv_freq.to(device) if exact else self._compute_inv_freq(device)
-        positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
-        cos, sin = (positions * frequencies).cos(), (positions * frequencies).sin()
+        cos, sin = tables(self.inv_freq.to(device) if exact else self._compute_inv_freq(device), seqlen)
         if self.scale_base is not None:
+            positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
             rates = (torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim + 0.4) / 1.4
             decay = rates ** ((positions - seqlen // 2) / self.scale_base)
             self._cos_k_cached, self._sin_k_cached = (cos / decay).to(dtype=dtype), (sin / decay).to(dtype=dtype)
