@@ -1,27 +1,28 @@
 """Models on "pureflash2" give what they give with eager attention."""
 
 import concurrent.futures
-import contextlib
-import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from support.generation import (
+    CLOSE,
+    GREEDY,
+    assert_packs_alike,
+    assert_trains_alike,
+    generate_batch,
+    gradients,
+    one_by_one,
+    padding,
+    untied,
+)
 from support.models import DECODERS, DEVICE, ENCODERS, build, tokens
-from transformers.generation.continuous_batching import initialization, model_runner
 
 import pureflash
 from pureflash import ops
 
 FAMILIES = [family for family in DECODERS if "unsliding" not in family]
-GREEDY = {"max_new_tokens": 12, "do_sample": False}
-CLOSE = {"rtol": 2e-4, "atol": 2e-4}
-
-
-def padding(side):
-    mask = torch.arange(21, device=DEVICE) < torch.tensor([[21], [13], [4]], device=DEVICE)
-    return (mask.flip(1) if side == "left" else mask).long()
 
 
 def both(family):
@@ -30,35 +31,16 @@ def both(family):
     return ours, build(family, "eager")
 
 
-def gradients(model, output):
-    (output.square().mean()).backward()
-    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
-
-
 @pytest.mark.parametrize("side", [None, "left", "right"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forward_and_training(family, side):
-    mask = None if side is None else padding(side)
-    results = []
-    for model in both(family):
-        logits = model(tokens(3, 21), attention_mask=mask).logits[... if mask is None else mask.bool()]
-        results.append((logits, gradients(model, logits)))
-    torch.testing.assert_close(*results, **CLOSE)
+    assert_trains_alike(*both(family), side)
 
 
 @pytest.mark.parametrize("given", ["positions", "positions in two rows", "offsets"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_packed_training(family, given):
-    ours, eager = both(family)
-    lengths, ids = [17, 3, 1, 19], tokens(1, 40)
-    rows = 2 if "two" in given else 1
-    packing = {"position_ids": torch.cat([torch.arange(n, device=DEVICE) for n in lengths]).view(rows, -1)}
-    if given == "offsets":
-        offsets = torch.tensor([0, 17, 20, 21, 40], dtype=torch.int32, device=DEVICE)
-        packing |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets, "max_length_q": 19, "max_length_k": 19}
-    logits = ours(ids.view(rows, -1), use_cache=False, **packing).logits.flatten(0, 1)
-    apart = torch.cat([eager(part).logits[0] for part in ids.split(lengths, 1)])
-    torch.testing.assert_close((logits, gradients(ours, logits)), (apart, gradients(eager, apart)), **CLOSE)
+    assert_packs_alike(*both(family), given)
 
 
 @pytest.mark.parametrize("family", ENCODERS)
@@ -84,7 +66,7 @@ def test_a_whole_mask():
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate(family, padded, cache):
-    ours, eager = both(family)
+    ours, eager = map(untied, both(family))
     inputs = {"input_ids": tokens(3, 21), "attention_mask": padding("left") if padded else padding("left") | 1} | GREEDY
     assert torch.equal(
         ours.generate(**inputs, cache_implementation=cache, disable_compile=True), eager.generate(**inputs)
@@ -104,51 +86,10 @@ def test_compiled_generate(family):
     assert hasattr(ours, "_compiled_call")
 
 
-@contextlib.contextmanager
-def fast_decode_anywhere():
-    """On a CPU: what transformers does on a GPU, with the padding that it adds for CUDA graphs."""
-    set_up = model_runner.ModelRunner.__init__
-
-    def with_padding(runner, *args, **kwargs):
-        set_up(runner, *args, **kwargs)
-        runner.pad_inputs = True
-
-    with contextlib.ExitStack() as stack:
-        if DEVICE == "cpu":
-            stack.enter_context(mock.patch.object(initialization, "is_torch_xpu_available", return_value=True))
-            stack.enter_context(mock.patch.object(model_runner.ModelRunner, "__init__", with_padding))
-        yield
-
-
-def generate_batch(model, prompts, fast_decode, new_tokens=12, graphs=True):
-    """(the new tokens of each prompt, whether fast decode ran)."""
-    fields = {field.name for field in dataclasses.fields(transformers.ContinuousBatchingConfig)}
-    config = transformers.ContinuousBatchingConfig(
-        **{"page_size" if "page_size" in fields else "block_size": 16},
-        num_blocks=64,
-        max_batch_tokens=32,  # so that prompts come in chunks
-        max_blocks_per_request=8 if fast_decode else 0,
-        use_cuda_graph=DEVICE == "cuda" and graphs,
-    )
-    generation = transformers.GenerationConfig(
-        **GREEDY | {"max_new_tokens": new_tokens}, eos_token_id=-1, pad_token_id=0
-    )
-    with fast_decode_anywhere(), mock.patch.object(ops, "forward", wraps=ops.forward) as spy:
-        results = model.generate_batch(prompts, generation, config, warmup=False)
-    assert [result.error for result in results.values()] == [None] * len(prompts)
-    by_prompt = {tuple(result.prompt_ids): result.generated_tokens for result in results.values()}
-    return [by_prompt[tuple(prompt)] for prompt in prompts], any(call.args[0].cache for call in spy.call_args_list)
-
-
-def one_by_one(model, prompts, new_tokens=12):
-    options = GREEDY | {"max_new_tokens": new_tokens, "min_new_tokens": new_tokens}
-    return [model.generate(torch.tensor([p], device=DEVICE), **options)[0, len(p) :].tolist() for p in prompts]
-
-
 @pytest.mark.parametrize("fast_decode", [False, True])
 @pytest.mark.parametrize("family", DECODERS)
 def test_generate_batch(family, fast_decode):
-    ours, eager = both(family)
+    ours, eager = map(untied, both(family))
     prompts = [tokens(n).tolist() for n in (5, 41, 15)]
     # Eager experts wait for the device, so they cannot be in a CUDA graph.
     generated, ran_fast = generate_batch(ours, prompts, fast_decode, graphs="oss" not in family)
