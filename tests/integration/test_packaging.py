@@ -1,15 +1,10 @@
-"""The wheels, and the manual's examples."""
+"""The wheels."""
 
-import os
-import pathlib
-import re
 import subprocess
 import sys
 import zipfile
 
-import pytest
-
-ROOT = pathlib.Path(__file__).parents[2]
+from support.processes import ROOT, run_python
 
 
 def built_wheel(project, folder):
@@ -19,13 +14,6 @@ def built_wheel(project, folder):
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(folder / "site")
         return wheel.name, archive.namelist()
-
-
-def run_python(folder, *arguments, sites):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sites))}
-    done = subprocess.run([sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_the_wheel_is_pure_and_runs_the_benchmark_outside_the_checkout(tmp_path):
@@ -48,13 +36,9 @@ print(*metadata.packages_distributions()["flash_attn"], metadata.version("flash-
     assert found.split() == ["flash-attn", "2.8.3+pureflash", "2.8.3+pureflash"]
 
 
-def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/serving.md", "docs/benchmarking.md"])
-def test_the_examples_run(page):
-    blocks, names = [block for block in examples(ROOT / page) if "from_pretrained" not in block], {}
-    for block in blocks:
-        exec(block, names)
-    assert blocks and "pureflash" in names
+def test_transformers_and_diffusers_work_on_the_flash_attn_wheel(tmp_path):
+    """They look for it when they are imported, so their tests run again in a new process."""
+    built_wheel(ROOT / "packages/flash-attn", tmp_path)
+    tests = [f"tests/integration/test_{name}.py" for name in ("flash_attention_2", "diffusers")]
+    options = "-o", "pythonpath=src tests", "-k", "(flash_attention_2 and not sinks) or flash_backends"
+    run_python(ROOT, "-m", "pytest", "-q", *options, *tests, sites=[tmp_path / "site"], WAY_IN="flash-attn")

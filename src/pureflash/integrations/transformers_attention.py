@@ -42,8 +42,9 @@ def attention(
     s_aux: Tensor | None = None,
     **batch: Any,
 ) -> tuple[Tensor, None]:
-    # Norms and rotary that are kept in float32 leave q and k wider than v.
-    q, k, v = (x.transpose(1, 2).to(value.dtype) for x in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not q.dtype == k.dtype == v.dtype:  # norms and rotary that are kept in float32 leave q and k wider than v
+        q, k = q.to(v.dtype), k.to(v.dtype)
     causal = bool(module.is_causal if is_causal is None else is_causal)
     options = _options(scaling, causal, sliding_window, softcap, s_aux)
     if batch.get("block_table") is not None:
