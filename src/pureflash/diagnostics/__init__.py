@@ -1,0 +1,6 @@
+"""What `pureflash doctor` and `pureflash check` do."""
+
+from .accuracy import check
+from .report import doctor
+
+__all__ = ["check", "doctor"]
