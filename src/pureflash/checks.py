@@ -8,16 +8,19 @@ from torch import Tensor
 
 from .dispatch import forced
 from .errors import InputError
-from .problem import MAX_HEAD_DIM, MAX_ROWS, Problem
+from .ops import is_eager
+from .problem import FP8, MAX_HEAD_DIM, MAX_ROWS, Problem
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
+_NO_DESCALES = None, None, None
 
 
 class Packing(NamedTuple):
     """Where packed sequences lie."""
 
     cu_seqlens_q: Tensor
-    cu_seqlens_k: Tensor
+    cu_seqlens_k: Tensor | None  # None on a cache
     seqused_k: Tensor | None = None
     leftpad_k: Tensor | None = None
     block_table: Tensor | None = None
@@ -38,11 +41,16 @@ def describe(
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
     cached: bool = False,
+    chunk: int = 0,
+    descales: Descales | None = None,
 ) -> Problem:
-    """Checks a call. With dropout, the caller adds the `rng_state`. With `cached`, k and v are a KV cache."""
+    """Checks a call. With dropout, the caller adds the `rng_state`.
+
+    With `cached`, k and v are a KV cache. An interface that takes FP8 passes `descales`, even if each is None.
+    """
     if torch._C._is_any_autocast_enabled() and not cached:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    _operands(q, k, v, packing, cached)
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    _operands(q, k, v, packing, cached, descales is not None)
     left, right = _window(window_size)
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else _number("softmax_scale", softmax_scale)
     softcap, dropout_p = _number("softcap", softcap), _number("dropout_p", dropout_p)
@@ -53,7 +61,7 @@ def describe(
     if dropout_p > 0 and softcap > 0:
         raise InputError(f"dropout_p is {dropout_p} and softcap is {softcap}; as in FlashAttention, pass only one")
 
-    cu_q, cu_k, seqused, leftpad, table = (None,) * 5 if packing is None else _indices(packing, q)
+    cu_q, cu_k, seqused, leftpad, table = (None,) * 5 if packing is None else _indices(packing, q, cached)
     batch = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
     return Problem(
         q,
@@ -68,9 +76,11 @@ def describe(
         seqused,
         leftpad,
         table,
+        *(_NO_DESCALES if descales is None else _descales(descales, q, k, batch)),
         scale,
         left,
         0 if causal else right,
+        min(count("attention_chunk", chunk), MAX_ROWS) if chunk else 0,
         softcap,
         dropout_p,
         bool(deterministic),
@@ -93,6 +103,15 @@ def shaped(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype, device
         raise InputError(f"{name} has shape {tuple(x.shape)}; it must be {tuple(shape)}")
 
 
+def count(name: str, value: Any) -> int:
+    try:
+        if (whole := value if isinstance(value, int) else _whole(value)) >= 0:
+            return whole
+    except (TypeError, AttributeError):
+        pass
+    raise InputError(f"{name} is {value!r}; it must be an integer on the host, 0 or more")
+
+
 def unstacked(name: str, x: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
     """The parts of a `qkv` or `kv` argument."""
     if not isinstance(x, Tensor):
@@ -110,20 +129,24 @@ def sinks(s_aux: Tensor, q: Tensor) -> Tensor:
     return s_aux.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
 
 
-def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: bool) -> None:
+def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: bool, takes_fp8: bool) -> None:
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         raise InputError(f"q, k and v must be tensors, not {type(q).__name__}, {type(k).__name__}, {type(v).__name__}")
     device = q.device
     dtype = q.dtype
     if dtype not in FLOATS or k.dtype != dtype or v.dtype != dtype or k.device != device or v.device != device:
-        tensor("q", q, FLOATS, device)
-        tensor("k", k, (dtype,), device)
-        tensor("v", v, (dtype,), device)
+        tensor("q", q, (*FLOATS, FP8) if takes_fp8 else FLOATS, device)
+        tensor("k", k, (dtype, FP8) if takes_fp8 and dtype != FP8 else (dtype,), device)
+        tensor("v", v, (k.dtype,), device)
+        if k.dim() and v.dim() and (k.shape[-1] % 16 or v.shape[-1] % 16):
+            raise InputError(f"the head sizes are {k.shape[-1]} and {v.shape[-1]}; in FP8 they must be multiples of 16")
 
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     q_axes = k_axes = ("batch", "length", "heads", "head size") if packing is None else ("rows", "heads", "head size")
     if packing is not None and packing.block_table is not None:
         k_axes = ("pages", "page size", "heads", "head size")
+    elif cached:
+        k_axes = ("batch", "length", "heads", "head size")
     if len(q_shape) != len(q_axes):
         raise InputError(f"q has shape {tuple(q_shape)}; it must be ({', '.join(q_axes)})")
     if len(k_shape) != len(k_axes):
@@ -146,7 +169,7 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: 
         raise InputError(f"q has {q_shape[-3]} rows and k has {k_shape[-3]}; the limit is {MAX_ROWS}")
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast(x: Tensor) -> Tensor:
     if isinstance(x, Tensor) and x.dtype in FLOATS[:3] and not x.is_meta and torch.is_autocast_enabled(x.device.type):
         return x.to(torch.get_autocast_dtype(x.device.type))
     return x
@@ -183,15 +206,20 @@ def _whole(side: Any) -> Any:
     return side if isinstance(side, torch.SymInt) else side.__index__()
 
 
-def _indices(packing: Packing, q: Tensor) -> tuple[Any, Any, Any, Any, Any]:
+def _indices(packing: Packing, q: Tensor, cached: bool) -> tuple[Any, Any, Any, Any, Any]:
     cu_q, cu_k, seqused, leftpad, table = packing
     tensor("cu_seqlens_q", cu_q, (torch.int32,), q.device)
     if cu_q.dim() != 1 or cu_q.shape[0] == 0:
         raise InputError(f"cu_seqlens_q has shape {tuple(cu_q.shape)}; it must be (batch + 1,), offsets from 0")
     batch = cu_q.shape[0] - 1
-    shaped("cu_seqlens_k", cu_k, (batch + 1,), torch.int32, q.device)
+    cu_k = None if cached else offsets("cu_seqlens_k", cu_k, batch, q)
     seqused, leftpad = per_sequence("seqused_k", seqused, batch, q), per_sequence("leftpad_k", leftpad, batch, q)
-    return cu_q.contiguous(), cu_k.contiguous(), seqused, leftpad, page_table(table, batch, q)
+    return cu_q.contiguous(), cu_k, seqused, leftpad, page_table("block_table", table, batch, q)
+
+
+def offsets(name: str, x: Any, batch: int, q: Tensor) -> Tensor:
+    shaped(name, x, (batch + 1,), torch.int32, q.device)
+    return x.contiguous()
 
 
 def per_sequence(name: str, x: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
@@ -201,12 +229,46 @@ def per_sequence(name: str, x: Tensor | None, batch: int, q: Tensor) -> Tensor |
     return x.contiguous()
 
 
-def page_table(table: Tensor | None, batch: int, q: Tensor) -> Tensor | None:
+def within(name: str, x: Tensor, most: Tensor | int, meaning: str) -> None:
+    """That each of `x` is 0 to `most`, where the host can see that without waiting for a device."""
+    if x.is_cpu and is_eager(x) and (outside := ((x < 0) | (x > most)).nonzero()).numel():
+        raise InputError(f"{name}[{int(outside[0])}] is {int(x[outside[0]])}; it must be {meaning}")
+
+
+def page_table(name: str, table: Tensor | None, batch: int | None, q: Tensor) -> Tensor | None:
+    """With `batch` None it may have any number of rows."""
     if table is not None:
-        tensor("block_table", table, (torch.int32,), q.device)
-        if table.dim() != 2 or table.shape[0] != batch:
-            raise InputError(f"block_table has shape {tuple(table.shape)}; it must be ({batch}, pages a sequence)")
+        tensor(name, table, (torch.int32,), q.device)
+        if table.dim() != 2 or (batch is not None and table.shape[0] != batch):
+            rows = "rows" if batch is None else batch
+            raise InputError(f"{name} has shape {tuple(table.shape)}; it must be ({rows}, pages a sequence)")
     return table
+
+
+def _descales(descales: Descales, q: Tensor, k: Tensor, batch: int) -> Descales:
+    of_q, of_k, of_v = descales
+    if of_q is None and of_k is None and of_v is None:
+        return descales
+    shape = batch, k.shape[-2]
+    return _descale("q", of_q, q, shape), _descale("k", of_k, k, shape), _descale("v", of_v, k, shape)
+
+
+def _descale(name: str, descale: Tensor | None, x: Tensor, shape: tuple[int, int]) -> Tensor | None:
+    if descale is None:
+        return None
+    if x.dtype != FP8:
+        raise InputError(f"{name}_descale is given, but {name} is {x.dtype}; only {FP8} tensors have a descale")
+    tensor(f"{name}_descale", descale, (torch.float32,), x.device)
+    if not _broadcasts(descale, shape, 2):
+        raise InputError(
+            f"{name}_descale has shape {tuple(descale.shape)}; it must broadcast to {shape}, (batch, key heads)"
+        )
+    return descale.detach().expand(shape)
+
+
+def _broadcasts(x: Tensor, leading: tuple[int, ...], rank: int) -> bool:
+    sizes = (*(1,) * (rank - x.dim()), *x.shape)
+    return x.dim() <= rank and all(sizes[axis] == 1 or sizes[axis] == size for axis, size in enumerate(leading))
 
 
 def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
@@ -221,8 +283,7 @@ def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int) -> Tensor:
     tensor("attn_mask", mask, (torch.bool, *FLOATS), q.device)
     # The lengths of packed sequences are on the device.
     full = (batch, q.shape[-2], q.shape[1], k.shape[1]) if q.dim() == 4 else (batch, q.shape[-2])
-    sizes = (*(1,) * (4 - mask.dim()), *mask.shape)
-    if mask.dim() > 4 or any(sizes[axis] != 1 and sizes[axis] != size for axis, size in enumerate(full)):
+    if not _broadcasts(mask, full, 4):
         wanted = full if q.dim() == 4 else f"({batch}, {q.shape[-2]}, max_seqlen_q, max_seqlen_k)"
         raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {wanted}")
-    return mask.view(sizes)
+    return mask.view((*(1,) * (4 - mask.dim()), *mask.shape))

@@ -29,11 +29,14 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
 
 def shown_lse(problem: Problem, lse: Tensor) -> Tensor:
     """The LSE with +inf for rows that have no key."""
-    q, k = problem.q, problem.k
-    unmasked = problem.cu_seqlens_q is None and problem.mask is None
-    if unmasked and k.shape[1] > 0 and (problem.window_right < 0 or q.shape[1] <= k.shape[1]):
-        return lse  # every row has a key
+    if problem.cu_seqlens_q is None and problem.mask is None:
+        return dense_lse(lse, problem.q.shape[1], problem.k.shape[1], problem.window_right >= 0)
     return marked(lse)
+
+
+def dense_lse(lse: Tensor, len_q: int, len_k: int, bounded_right: bool) -> Tensor:
+    """`shown_lse` where the lengths tell whether any row has no key."""
+    return marked(lse) if len_k == 0 or (bounded_right and len_q > len_k) else lse
 
 
 def marked(lse: Tensor) -> Tensor:

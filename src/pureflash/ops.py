@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from . import dispatch
-from .problem import Cache, Gradients, Problem, Upstream
+from .errors import InputError
+from .problem import FP8, Cache, Gradients, Problem, Upstream
 
 # A second copy of the package, imported under another name, must not replace this one's ops.
 NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
@@ -40,7 +41,8 @@ def kvcache_op(*fields: Any) -> tuple[Tensor, Tensor]:
 
 def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
     problem = Problem(*fields[:_FIELDS])
-    return problem.q.new_empty(problem.out_shape()), problem.q.new_empty(problem.lse_shape(), dtype=problem.lse_dtype())
+    out = problem.q.new_empty(problem.out_shape(), dtype=problem.out_dtype())
+    return out, out.new_empty(problem.lse_shape(), dtype=problem.lse_dtype())
 
 
 forward_op.register_fake(_fake_forward)
@@ -123,6 +125,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
+    if problem.k.dtype == FP8:
+        raise InputError("attention on FP8 tensors has no backward pass; dequantise them to train")
     if is_eager(problem.q) and is_eager(upstream.dout):
         return dispatch.backward(problem, upstream)
     with torch.no_grad():

@@ -13,19 +13,27 @@ MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29
 # A call counts as decoding with at most so many queries for a key head, and at least so many keys.
 DECODING_ROWS, DECODING_KEYS = 64, 512
+FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
+
+
+def is_dense_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> bool:
+    return len_k >= DECODING_KEYS and len_q * heads <= DECODING_ROWS * key_heads
 
 
 class Cache(NamedTuple):
     """What a call on a KV cache has beside its `Problem`, whose k and v are the caches."""
 
-    new_k: Tensor | None  # (B, n, Hk, D): stored from slot seqused_k on, and then attended too
+    new_k: Tensor | None  # (B, n, Hk, D), or packed: stored from slot seqused_k on, and then attended too
     new_v: Tensor | None
+    cu_seqlens_new: Tensor | None  # (B + 1,) int32, present when the new keys are packed
     rotary_cos: Tensor | None  # (positions, pairs)
     rotary_sin: Tensor | None
+    rotary_seqlens: Tensor | None  # (B,) int32: the first new key's position, if that is not seqused_k
     cache_batch_idx: Tensor | None  # (B,) int32: each sequence's row of a dense cache
     rotary_interleaved: bool
-    rotary_step: int  # query i turns by the position seqused_k + rotary_step * i
+    rotary_step: int  # query i turns by the first new key's position + rotary_step * i
     num_splits: int  # 0 is automatic
+    max_seqlen_q: int  # steers only speed
 
 
 class Problem(NamedTuple):
@@ -39,13 +47,17 @@ class Problem(NamedTuple):
     alibi_slopes: Tensor | None  # (B, H) float32
     rng_state: Tensor | None  # (2,) int64, present with dropout
     cu_seqlens_q: Tensor | None  # (B + 1,) int32, present when packed
-    cu_seqlens_k: Tensor | None
+    cu_seqlens_k: Tensor | None  # present with cu_seqlens_q, except on a cache
     seqused_k: Tensor | None  # (B,) int32: a sequence's keys are those from leftpad_k up to this; -1 is padding
     leftpad_k: Tensor | None
     block_table: Tensor | None  # (B, pages a sequence) int32
+    q_descale: Tensor | None  # (B, Hk) float32: what an FP8 tensor's numbers are multiplied by
+    k_descale: Tensor | None
+    v_descale: Tensor | None
     scale: float
     window_left: int  # -1 is unbounded
     window_right: int  # 0 is causal
+    chunk: int  # if not 0, a query sees only the keys in its own stretch of so many positions
     softcap: float
     dropout_p: float
     deterministic: bool
@@ -55,6 +67,9 @@ class Problem(NamedTuple):
     # Not properties, because torch 2.8 cannot trace those on a named tuple.
     def out_shape(self) -> tuple[int, ...]:
         return (*self.q.shape[:-1], self.v.shape[-1])
+
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.q.dtype == FP8 else self.q.dtype
 
     def lse_shape(self) -> tuple[int, ...]:
         shape = self.q.shape
@@ -71,12 +86,15 @@ class Problem(NamedTuple):
     def is_decoding(self) -> bool:
         """Whether a few queries read many keys, so that the time goes into reading."""
         q, k = self.q.shape, self.k.shape
-        if len(q) != 4 or self.dropout_p:
-            return False
-        rows = q[1] * q[2] // k[2]  # that share a key head
         if self.cache is None:
-            return rows <= DECODING_ROWS and k[1] >= DECODING_KEYS
-        return rows <= 4 * DECODING_ROWS or q[1] <= 8
+            return len(q) == 4 and not self.dropout_p and is_dense_decoding(q[1], k[1], q[2], k[2])
+        return self.rows_per_key_head <= 4 * DECODING_ROWS or self.cache.max_seqlen_q <= 8
+
+    @property
+    def rows_per_key_head(self) -> int:
+        """Of one sequence, dense or on a cache."""
+        len_q = self.q.shape[1] if self.cache is None else self.cache.max_seqlen_q
+        return len_q * self.q.shape[-2] // self.k.shape[-2]
 
     @property
     def dropout_threshold(self) -> int:
@@ -91,7 +109,8 @@ class Problem(NamedTuple):
     def after_append(self, q: Tensor, seqused_k: Tensor) -> "Problem":
         """The call that remains when the new keys are stored and the queries turned."""
         assert self.cache is not None
-        cache = self.cache._replace(new_k=None, new_v=None, rotary_cos=None, rotary_sin=None)
+        cache = self.cache._replace(new_k=None, new_v=None, cu_seqlens_new=None)
+        cache = cache._replace(rotary_cos=None, rotary_sin=None, rotary_seqlens=None)
         return self._replace(q=q, seqused_k=seqused_k, cache=cache)
 
 

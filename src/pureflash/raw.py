@@ -35,12 +35,8 @@ def fwd(
     window = (window_size_left, window_size_right)
     plain = p_dropout == softcap == 0 and out is alibi_slopes is None and not return_softmax
     if plain and (results := shortcut.attend(q, k, v, (softmax_scale, is_causal, window))):
-        keyless = (is_causal or window_size_right >= 0) and q.shape[1] > k.shape[1]
-        return (
-            results[0],
-            conventions.marked(results[1]) if keyless else results[1],
-            *conventions.shared_placeholders(q.dtype, q.device),
-        )
+        lse = conventions.dense_lse(results[1], q.shape[1], k.shape[1], is_causal or window_size_right >= 0)
+        return results[0], lse, *conventions.shared_placeholders(q.dtype, q.device)
     problem = describe(q, k, v, None, p_dropout, softmax_scale, is_causal, window, softcap, alibi_slopes)
     return _forward(problem, out, (q.shape[1], k.shape[1]) if return_softmax else None, gen)
 

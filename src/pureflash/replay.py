@@ -35,6 +35,7 @@ class _Replay(NamedTuple):
     arguments: list[Any]  # nested lists, whose addresses are overwritten
     places: list[tuple[list[Any], int, int]]  # (list, index in it, number of the tensor)
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]]
+    aliases: list[tuple[int, int]]  # numbers of tensors that had one address, so that we cannot tell them apart
 
 
 class _Thread(threading.local):
@@ -84,10 +85,13 @@ def call(tensors: Sequence[Tensor | None], settings: tuple[Any, ...], in_full: C
                 layouts.append(())
         signature = tuple(layouts)
         replay = _thread.replays.get(signature)
-    except (AttributeError, TypeError, RuntimeError):  # the checks will name the bad argument
+    except (AttributeError, TypeError, RuntimeError):  # an int for a tensor, or something that the checks will name
         return in_full()
     if replay is None:
         return in_full() if signature in _thread.replays else _first(signature, addresses, in_full)
+    for one, other in replay.aliases:
+        if addresses[one] != addresses[other]:
+            return _first(signature, addresses, in_full)
     buffers = [empty(*buffer) for buffer in replay.buffers]
     addresses += [x.data_ptr() for x in buffers]
     for record, index, number in replay.places:
@@ -99,7 +103,7 @@ def call(tensors: Sequence[Tensor | None], settings: tuple[Any, ...], in_full: C
 def _first(signature: Any, addresses: list[int], in_full: Callable[[], Any]) -> Sequence[Tensor]:
     with noting() as noted:
         results = in_full()
-    if is_constant(signature[0]) and len(set(addresses)) == len(addresses):  # or we cannot tell which tensor is which
+    if is_constant(signature[0]):
         whole = len(noted) == 1 and all(a is b for a, b in zip(results, noted[0].buffers, strict=False))
         remember(_thread.replays, signature, _prepared(noted[0], addresses) if whole else None)
     return results
@@ -122,4 +126,5 @@ def _prepared(launch: Launch, addresses: list[int]) -> _Replay | None:
     except KeyError:  # the kernel read a copy
         return None
     buffers = [(tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in launch.buffers]
-    return _Replay(launch.run, launch.programs, arguments, places, buffers)
+    aliases = [(number, numbers[address]) for number, address in enumerate(addresses) if numbers[address] != number]
+    return _Replay(launch.run, launch.programs, arguments, places, buffers, aliases)

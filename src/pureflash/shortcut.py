@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import dispatch, ops, replay
 from .checks import describe
-from .problem import DECODING_KEYS, DECODING_ROWS, MAX_ROWS
+from .problem import FP8, MAX_ROWS, is_dense_decoding
 
 _routes: dict[tuple[Any, ...], replay.Route | None] = {}
 
@@ -32,11 +32,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, Any, Any]) -> tu
         return None
     if not (batch == batch_k > 0 and 0 < len_q <= MAX_ROWS and 0 < len_k <= MAX_ROWS and v.shape == k_shape):
         return None
-    if (len_k >= DECODING_KEYS and len_q * heads <= DECODING_ROWS * key_heads) or dispatch.recorders:
+    if is_dense_decoding(len_q, len_k, heads, key_heads) or dispatch.recorders:
         return None
     if route is not None:
         return route(q, k, v, q_shape, k_shape)
-    if key in _routes or not replay.is_constant(options):
+    if key in _routes or k.dtype == FP8 or not replay.is_constant(options):
         return None
     with replay.noting() as noted:
         results = dispatch.forward(describe(q, k, v, None, 0.0, *options, 0.0, None))

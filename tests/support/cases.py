@@ -25,6 +25,7 @@ class Case:
     page: int = 0
     causal: bool = False
     window: tuple = (-1, -1)
+    chunk: int = 0
     scale: float | None = None
     softcap: float = 0.0
     alibi: str = ""  # "heads" or "batch"
@@ -39,7 +40,7 @@ class Case:
     @property
     def suits_hopper(self):
         paging = not self.page or not (self.page % 8 or self.leftpad or self.dim % 8)
-        plain = not (self.mask or self.dropout) and paging
+        plain = not (self.mask or self.dropout or self.chunk) and paging
         return plain and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
 
     @property
@@ -130,7 +131,7 @@ class Inputs:
         q, k, v = (self.leaves[name] for name in "qkv")
         options = case.dropout, case.scale, case.causal, case.window, case.softcap, self.slopes, case.deterministic
         problem = checks.describe(
-            q, k, v, packing, *options, self.leaves.get("sinks"), self.leaves.get("mask", self.mask)
+            q, k, v, packing, *options, self.leaves.get("sinks"), self.leaves.get("mask", self.mask), chunk=case.chunk
         )
         return problem._replace(rng_state=torch.tensor([11, 2**31 - 5], device=self.device) if case.dropout else None)
 
@@ -149,6 +150,7 @@ class Inputs:
                 scale=case.scale,
                 causal=case.causal,
                 window=case.window,
+                chunk=case.chunk,
                 softcap=case.softcap,
                 slopes=None if self.slopes is None else self.slopes.expand(len(q), -1)[b].double(),
                 sinks=shared.get("sinks"),
@@ -186,7 +188,8 @@ def check(case, backend, dtype, device, seed=0):
     out, lse = ops.attend(problem)
     assert out.dtype == dtype and out.is_contiguous() and lse.is_contiguous()
     ours = {"out": out, "lse": lse}
-    if not case.page and (backend != "hopper" or case.suits_hopper_backward):
+    has_backward = {"hopper": case.suits_hopper_backward, "triton": not case.chunk, "torch": True}[backend]
+    if has_backward and not case.page:
         outputs, gradients = [out], [inputs.rows(inputs.dout)]
         if case.lse_gradient:
             outputs, gradients = [out, lse], [*gradients, inputs.lse(inputs.dlse, 0).to(lse.dtype)]

@@ -4,7 +4,19 @@ import torch
 
 
 def attend(
-    q, k, v, *, scale=None, causal=False, window=(-1, -1), softcap=0.0, slopes=None, sinks=None, mask=None, keep=None
+    q,
+    k,
+    v,
+    *,
+    scale=None,
+    causal=False,
+    window=(-1, -1),
+    softcap=0.0,
+    slopes=None,
+    sinks=None,
+    mask=None,
+    keep=None,
+    chunk=0,
 ):
     """One sequence: q (Sq, H, D), k and v (Sk, Hk, D) give out (Sq, H, Dv) and lse (H, Sq), in the inputs' type.
 
@@ -26,6 +38,8 @@ def attend(
         seen = seen & (key >= position - left)
     if right >= 0:
         seen = seen & (key <= position + right)
+    if chunk:
+        seen = seen & (key // chunk == position // chunk)
     if mask is not None and mask.dtype == torch.bool:
         seen = seen & mask
     elif mask is not None:
@@ -54,6 +68,11 @@ def rotate(x, cos, sin, interleaved):
     result = x.clone()
     result[..., real], result[..., imaginary] = product.real, product.imag
     return result
+
+
+def quantise(x, descale):
+    """The nearest float8_e4m3fn to x / descale, where infinity is nearest to the largest."""
+    return (x.float() / descale).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
 def assert_close(name, ours, exact, plain, factor, dtype):

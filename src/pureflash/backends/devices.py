@@ -41,6 +41,11 @@ def has_tf32(device: torch.device) -> bool:
     return facts is not None and facts.capability is not None and facts.capability >= (8, 0)
 
 
+def has_fp8(device: torch.device) -> bool:
+    facts = gpu(device)
+    return facts is not None and facts.capability is not None and facts.capability >= (8, 9)
+
+
 def allows_tf32(device: torch.device) -> bool:
     if not has_tf32(device):
         return False

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 UNBOUNDED = tl.constexpr(2**30)
+UNCHUNKED = tl.constexpr(4)  # fields of a band
 
 
 class Band(NamedTuple):
@@ -15,6 +16,17 @@ class Band(NamedTuple):
     columns: tl.tensor
     low: tl.tensor
     high: tl.tensor
+
+
+class ChunkedBand(NamedTuple):
+    """A band in which row i also sees only the stretch of `chunk` columns that holds column i + shift."""
+
+    rows: tl.tensor
+    columns: tl.tensor
+    low: tl.tensor
+    high: tl.tensor
+    chunk: tl.tensor
+    shift: tl.tensor
 
 
 class Span(NamedTuple):
@@ -27,17 +39,53 @@ class Span(NamedTuple):
 
 
 @triton.jit
-def query_band(len_q, len_k, window_left, window_right):
+def query_band(len_q, len_k, window_left, window_right, chunk=None):
     """Queries as rows. The last query lines up with the last key."""
     shift = len_k - len_q
     left = tl.where(window_left < 0, UNBOUNDED, window_left)
     right = tl.where(window_right < 0, UNBOUNDED, window_right)
-    return Band(len_q, len_k, shift - left, shift + right)
+    if chunk is None:
+        band = Band(len_q, len_k, shift - left, shift + right)
+    else:
+        band = ChunkedBand(len_q, len_k, shift - left, shift + right, chunk, shift)  # type: ignore[assignment]
+    return band
+
+
+@triton.jit
+def with_columns(band, columns):
+    if len(band) == UNCHUNKED:
+        result = Band(band.rows, columns, band.low, band.high)
+    else:
+        result = ChunkedBand(band.rows, columns, band.low, band.high, band.chunk, band.shift)  # type: ignore[assignment]
+    return result
 
 
 @triton.jit
 def transposed(band):
+    tl.static_assert(len(band) == UNCHUNKED)
     return Band(band.columns, band.rows, -band.high, -band.low)
+
+
+@triton.jit
+def _chunk_start(band, rows):
+    positions = rows + band.shift
+    return tl.where(positions < 0, -band.chunk, positions // band.chunk * band.chunk)
+
+
+@triton.jit
+def _leftmost(band, rows):
+    edge = rows + band.low
+    if len(band) > UNCHUNKED:
+        edge = tl.maximum(edge, _chunk_start(band, rows))
+    return edge
+
+
+@triton.jit
+def _rightmost(band, rows):
+    edge = rows + band.high
+    if len(band) > UNCHUNKED:
+        edge = tl.minimum(edge, _chunk_start(band, rows) + band.chunk - 1)
+    return edge
 
 
 @triton.jit
@@ -45,13 +93,13 @@ def span(band, first_row, stop_row, BLOCK: tl.constexpr):
     """The blocks of BLOCK columns that the rows [first_row, stop_row) see."""
     first_row = tl.maximum(first_row, 0)
     last_row = tl.minimum(stop_row, band.rows) - 1
-    lowest = tl.maximum(first_row + band.low, 0)
-    beyond = tl.minimum(last_row + band.high + 1, band.columns)
+    lowest = tl.maximum(_leftmost(band, first_row), 0)
+    beyond = tl.minimum(_rightmost(band, last_row) + 1, band.columns)
     first = lowest // BLOCK
     stop = tl.where((first_row <= last_row) & (lowest < beyond), (beyond + BLOCK - 1) // BLOCK, first)
-    clear_first = tl.minimum((tl.maximum(last_row + band.low, 0) + BLOCK - 1) // BLOCK, stop)
+    clear_first = tl.minimum((tl.maximum(_leftmost(band, last_row), 0) + BLOCK - 1) // BLOCK, stop)
     clear_first = tl.maximum(clear_first, first)
-    clear_stop = tl.minimum(tl.minimum(first_row + band.high + 1, band.columns) // BLOCK, stop)
+    clear_stop = tl.minimum(tl.minimum(_rightmost(band, first_row) + 1, band.columns) // BLOCK, stop)
     return Span(first, clear_first, tl.maximum(clear_stop, clear_first), stop)
 
 
@@ -60,12 +108,12 @@ def span(band, first_row, stop_row, BLOCK: tl.constexpr):
 
 @triton.jit
 def not_left(band, rows, origin, offsets):
-    return offsets >= rows + band.low - origin
+    return offsets >= _leftmost(band, rows) - origin
 
 
 @triton.jit
 def not_right(band, rows, origin, offsets):
-    return offsets <= tl.minimum(rows + band.high, band.columns - 1) - origin
+    return offsets <= tl.minimum(_rightmost(band, rows), band.columns - 1) - origin
 
 
 @triton.jit

@@ -44,19 +44,24 @@ class Sequence(NamedTuple):
 
 def batch_of(problem: Problem) -> Batch:
     table, (pool, *_), rows_k = problem.block_table, problem.k.shape, problem.k.shape[-3]
-    pages = Pages(None, Wide(0), pool)
+    pages, cu_seqlens_k = Pages(None, Wide(0), pool), problem.cu_seqlens_k
     if table is not None:
         table = table if table.stride(1) == 1 else table.contiguous()
         pages = Pages(table, Wide(table.stride(0)), pool)
         rows_k = min(table.shape[1] * rows_k, MAX_ROWS)
-    lengths = problem.cu_seqlens_q, problem.cu_seqlens_k, problem.seqused_k, problem.leftpad_k
+        cu_seqlens_k = cu_seqlens_k if problem.seqused_k is None else None  # so that a cache shares this variant
+    lengths = problem.cu_seqlens_q, cu_seqlens_k, problem.seqused_k, problem.leftpad_k
     indices = None if problem.cache is None else problem.cache.cache_batch_idx
     return Batch(problem.batch(), problem.q.shape[-3], rows_k, *lengths, indices, pages)
 
 
 def count_tiles(batch: Batch, rows: int, block: int) -> int:
     """How many tile numbers `locate` needs for `rows` rows of one head."""
-    return batch.size * -(-rows // block) if batch.cu_seqlens_q is None else rows // block + batch.size + 2
+    return tile_numbers(batch.cu_seqlens_q, batch.size, rows, block)
+
+
+def tile_numbers(cu_seqlens: Tensor | None, size: int, rows: int, block: int) -> int:
+    return size * -(-rows // block) if cu_seqlens is None else rows // block + size + 2
 
 
 @triton.jit
@@ -69,6 +74,13 @@ def _boundary(cu_seqlens, size, rows, index):
     """Where packed sequence `index` starts. The rows before and after all others are sequences -1 and `size`."""
     offset = tl.load(cu_seqlens + _clamp(index, 0, size))
     return tl.where(index < 0, 0, tl.where(index > size, rows, _clamp(offset, 0, rows)))
+
+
+@triton.jit
+def packed_rows(cu_seqlens, size, rows, index):
+    """(start, length) of a packed sequence."""
+    start = _boundary(cu_seqlens, size, rows, index)
+    return start, tl.maximum(_boundary(cu_seqlens, size, rows, index + 1) - start, 0)
 
 
 @triton.jit
@@ -101,18 +113,19 @@ def sequence_at(batch, index):
     start_k, room_k = zero, zero + batch.rows_k
     end, leftpad = room_k, zero
     if batch.cu_seqlens_q is not None:
-        start_q = _boundary(batch.cu_seqlens_q, batch.size, batch.rows_q, index)
-        len_q = tl.maximum(_boundary(batch.cu_seqlens_q, batch.size, batch.rows_q, index + 1) - start_q, 0)
-        if batch.pages.table_ptr is None:
-            start_k = _boundary(batch.cu_seqlens_k, batch.size, batch.rows_k, index)
-            room_k = tl.maximum(_boundary(batch.cu_seqlens_k, batch.size, batch.rows_k, index + 1) - start_k, 0)
+        start_q, len_q = packed_rows(batch.cu_seqlens_q, batch.size, batch.rows_q, index)
+        if batch.cu_seqlens_k is None:
+            room_k = tl.where(real, room_k, 0)
+        elif batch.pages.table_ptr is None:
+            start_k, room_k = packed_rows(batch.cu_seqlens_k, batch.size, batch.rows_k, index)
             end = room_k
         else:
             end = tl.load(batch.cu_seqlens_k + index + 1, real, 0) - tl.load(batch.cu_seqlens_k + index, real, 0)
-        end, index, outer_k = tl.where(real, end, 0), tl.where(real, index, 0), zero
+        end, index = tl.where(real, end, 0), tl.where(real, index, 0)
+        outer_k = index if batch.cu_seqlens_k is None else zero
     if batch.seqused_k is not None:
         end = tl.load(batch.seqused_k + index, real, 0)
-        if batch.cu_seqlens_q is None:
+        if batch.cu_seqlens_k is None:
             room_k = tl.where(end < 0, 0, room_k)
     if batch.cache_batch_idx is not None:
         outer_k = tl.load(batch.cache_batch_idx + index, real, 0)

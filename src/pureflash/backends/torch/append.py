@@ -1,10 +1,15 @@
 """Stores new keys and values in a KV cache."""
 
-import torch
+import itertools
 
-from ...problem import Problem
-from ...rotary import turned, turned_queries
-from .runs import runs
+import torch
+from torch import Tensor
+
+from ...problem import FP8, FP8_MAX, Problem
+from ...rotary import turned
+from ..rotation import turned_cache_queries
+from .pieces import indexable
+from .runs import row_offsets, runs
 
 
 def appended(problem: Problem) -> Problem:
@@ -12,16 +17,29 @@ def appended(problem: Problem) -> Problem:
     cache, ends, table = problem.cache, problem.seqused_k, problem.block_table
     if cache is None or cache.new_k is None or cache.new_v is None or ends is None:
         return problem
-    count, device = cache.new_k.shape[1], problem.q.device
-    real = [b for run in runs(problem, count) if run.room_k for b in range(run.first, run.first + run.size)]
-    sequences = torch.tensor(real, dtype=torch.int64, device=device)
-    slots = ends[sequences, None] + torch.arange(count, device=device)
-    new_k = cache.new_k[sequences]
+    starts = row_offsets("cu_seqlens_k_new", cache.cu_seqlens_new, "k", cache.new_k)
+    counts = [stop - start for start, stop in itertools.pairwise(starts)]
+    has_room = [run.room_k > 0 for run in runs(problem, counts) for _ in range(run.size)]
+    stored = ends.new_tensor([count * room for count, room in zip(counts, has_room, strict=True)])
+    # One entry for each token that is stored.
+    sequences = torch.repeat_interleave(stored.long())
+    steps = torch.arange(len(sequences), device=ends.device) - (stored.cumsum(0) - stored)[sequences]
+    rows, slots = ends.new_tensor(starts)[sequences] + steps, ends[sequences] + steps
+    k, v = ((x.half() if x.dtype == FP8 else x).flatten(0, -3)[rows] for x in (cache.new_k, cache.new_v))
     if cache.rotary_cos is not None and cache.rotary_sin is not None:
-        new_k = turned(new_k, cache.rotary_cos, cache.rotary_sin, slots, cache.rotary_interleaved)
+        positions = slots if cache.rotary_seqlens is None else cache.rotary_seqlens[sequences] + steps
+        k = turned(k, cache.rotary_cos, cache.rotary_sin, positions, cache.rotary_interleaved)
+    if problem.k.dtype == FP8:
+        descales = (None, None) if cache.new_k.dtype == FP8 else (problem.k_descale, problem.v_descale)
+        k, v = _quantised(k, descales[0], sequences), _quantised(v, descales[1], sequences)
     if table is not None:
-        places = table[sequences[:, None], slots // problem.k.shape[1]], slots % problem.k.shape[1]
+        places = table[sequences, slots // problem.k.shape[1]], slots % problem.k.shape[1]
     else:
-        places = (sequences if cache.cache_batch_idx is None else cache.cache_batch_idx[sequences])[:, None], slots
-    problem.k[places], problem.v[places] = new_k, cache.new_v[sequences]
-    return problem.after_append(turned_queries(problem), torch.where(ends < 0, ends, ends + count))
+        places = sequences if cache.cache_batch_idx is None else cache.cache_batch_idx[sequences], slots
+    indexable(problem.k)[places], indexable(problem.v)[places] = indexable(k), indexable(v)
+    return problem.after_append(turned_cache_queries(problem), ends + stored)
+
+
+def _quantised(x: Tensor, descale: Tensor | None, sequences: Tensor) -> Tensor:
+    x = x.float() if descale is None else x.float() / descale[sequences, :, None]
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)

@@ -19,9 +19,8 @@ def _ungrouped(x: Tensor, piece: Piece) -> Tensor:
 
 
 def _operands(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
-    problem = piece.problem
-    k, v = (piece.of_keys(x).to(problem.lse_dtype()) for x in (problem.k, problem.v))
-    return _grouped(piece.of_queries(problem.q), piece), k, v
+    q, k, v = piece.operands()
+    return _grouped(q, piece), k.to(piece.problem.lse_dtype()), v.to(piece.problem.lse_dtype())
 
 
 def _scores(piece: Piece, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor | None]:

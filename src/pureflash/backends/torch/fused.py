@@ -61,8 +61,7 @@ def needs_bias(piece: Piece) -> bool:
 def prepare(piece: Piece, differentiate: bool) -> Call | None:
     """The piece as a fused kernel takes it, or None if all refuse."""
     problem = piece.problem
-    views = piece.of_queries(problem.q), piece.of_keys(problem.k), piece.of_keys(problem.v)
-    q, k, v = (_readable(x).detach().requires_grad_(differentiate) for x in views)
+    q, k, v = (_readable(x).detach().requires_grad_(differentiate) for x in piece.operands())
     bias = None
     if needs_bias(piece):
         bias = scores.bias(piece, _bias_dtype(problem)).expand(*q.shape[:3], -1)

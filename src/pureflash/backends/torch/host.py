@@ -10,7 +10,7 @@ from torch import Tensor
 from ...conventions import PADDING, marked
 from ...errors import InputError
 from ...merge import by_row, merge_states
-from ...problem import Gradients, Problem, Upstream
+from ...problem import FP8, Gradients, Problem, Upstream
 from . import blockwise, fused
 from .append import appended
 from .pieces import Piece, pieces
@@ -22,26 +22,31 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
 
 def is_one_fused_call(problem: Problem, upstream: Upstream | None) -> bool:
     plain = problem.cu_seqlens_q is None and problem.cache is None and problem.sinks is None
-    if not plain or not fused.may_serve(problem, upstream):
+    if not plain or problem.chunk or problem.k.dtype == FP8 or not fused.may_serve(problem, upstream):
         return False
     return all(not fused.needs_bias(piece) and fused.prepare(piece, upstream is not None) for piece in pieces(problem))
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     with _plain_arithmetic(problem):
-        problem = appended(problem)
-        out, lse = (
-            _Sum(problem.q, problem.out_shape()),
-            problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype()),
-        )
-        for piece, call in _work(problem, None):
-            piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
-            out.put(piece, piece_out)
-            piece.of_queries(by_row(lse)).copy_(piece_lse)
-        if problem.sinks is None:
-            return out.result(), lse
-        merged, lse = merge_states((out.result(), lse), s_aux=problem.sinks)
-        return merged.contiguous(), lse.contiguous()
+        dtype, problem = problem.out_dtype(), appended(problem)
+        if problem.k.dtype == FP8:
+            problem = problem._replace(q=problem.q.to(problem.lse_dtype()))
+        out, lse = _state(problem)
+        if problem.sinks is not None:
+            out, lse = merge_states((out, lse), s_aux=problem.sinks)
+        return out.to(dtype).contiguous(), lse.contiguous()
+
+
+def _state(problem: Problem) -> tuple[Tensor, Tensor]:
+    """(out, lse), without the sinks."""
+    out = _Sum(problem.q, problem.out_shape())
+    lse = problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype())
+    for piece, call in _work(problem, None):
+        piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
+        out.put(piece, piece_out)
+        piece.of_queries(by_row(lse)).copy_(piece_lse)
+    return out.result(), lse
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:

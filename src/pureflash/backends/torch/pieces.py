@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import FP8, Problem
 from .runs import Run, runs
 
 ROWS = 128
@@ -64,13 +65,26 @@ class Piece(NamedTuple):
         if table is not None:
             first_page, size = keys.start // x.shape[1], x.shape[1]
             pages = table[_slice(self.sequences), first_page : -(-keys.stop // size)]
-            gathered = x[:, :, heads][pages].flatten(1, 2)
+            gathered = indexable(x)[:, :, heads][pages].flatten(1, 2).view(x.dtype)
             return gathered.narrow(1, keys.start - first_page * size, len(self.keys)).transpose(1, 2)
-        if self.problem.cu_seqlens_q is not None:
+        if self.problem.cu_seqlens_k is not None:
             x = x.narrow(0, run.start_k, run.size * run.room_k).unflatten(0, (run.size, run.room_k))
         else:
             x = x.narrow(0, run.start_k, run.size)
         return x[_slice(self.sequences, -run.first), keys, heads].transpose(1, 2)
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor]:
+        """(q, k, v). FP8 keys and values come in the type of q, which is then at least float32."""
+        problem = self.problem
+        q, k, v = self.of_queries(problem.q), self.of_keys(problem.k), self.of_keys(problem.v)
+        if k.dtype != FP8:
+            return q, k, v
+        q, k, v = q.clone(), k.to(q.dtype), v.to(q.dtype)
+        for x, descale in zip((q, k, v), (problem.q_descale, problem.k_descale, problem.v_descale), strict=True):
+            if descale is not None:
+                factors = descale[_slice(self.sequences), _slice(self.key_heads), None, None, None]
+                x.unflatten(1, (len(self.key_heads), -1)).mul_(factors)
+        return q, k, v
 
     def of_scores(self, x: Tensor) -> Tensor:
         """The view of a tensor that broadcasts to (B, H, Sq, Sk)."""
@@ -81,8 +95,15 @@ class Piece(NamedTuple):
         """Without the rows that see no key, and the keys that no row sees."""
         low, high = self.band
         rows = range(max(self.rows.start, -high), self.rows.stop)
-        keys = range(max(rows.start + low, 0), min(rows.stop + high, self.run.len_k))
+        keys = range(max(rows.start + low, self.keys.start), min(rows.stop + high, self.keys.stop))
         return self._replace(rows=rows, keys=keys)
+
+    def chunks(self) -> Iterator["Piece"]:
+        """A whole sequence's piece, cut up by `attention_chunk`."""
+        size, shift = self.problem.chunk, self.run.len_k - self.run.len_q
+        for start in range(max(shift, 0) // size * size, self.run.len_k, size):
+            keys = range(start, min(start + size, self.run.len_k))
+            yield self._replace(rows=range(max(start - shift, 0), keys.stop - shift), keys=keys)
 
     def parts(self) -> Iterator["Piece"]:
         """Smaller pieces, whose scores fit in a bounded buffer."""
@@ -104,9 +125,15 @@ def pieces(problem: Problem) -> Iterator[Piece]:
     found = runs(problem)
     for run in () if nothing else found:
         for sequences in _chunks(range(run.first, run.first + run.size), SEQUENCES):
-            piece = Piece(problem, run, sequences, range(k.shape[-2]), range(run.len_q), range(run.len_k)).trimmed()
-            if piece.rows and piece.keys:
-                yield piece
+            whole = Piece(problem, run, sequences, range(k.shape[-2]), range(run.len_q), range(run.len_k))
+            for piece in map(Piece.trimmed, whole.chunks() if problem.chunk else [whole]):
+                if piece.rows and piece.keys:
+                    yield piece
+
+
+def indexable(x: Tensor) -> Tensor:
+    """Not every device can index FP8."""
+    return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
 def _slice(part: range, shift: int = 0) -> slice:

@@ -22,21 +22,20 @@ class Run(NamedTuple):
     leftpad_k: int = 0
 
 
-def runs(problem: Problem, appended: int = 0) -> list[Run]:
-    """`appended` keys, about to be stored in a cache, count as part of each sequence."""
+def runs(problem: Problem, new_keys: list[int] | None = None) -> list[Run]:
+    """So many `new_keys`, about to be stored in a cache, count as part of each sequence."""
     q, k, table, batch = problem.q, problem.k, problem.block_table, problem.batch()
     if problem.cu_seqlens_q is None and problem.cache is None:
         return [Run(0, batch, q.shape[1], k.shape[1])]
     room = k.shape[-3] * (1 if table is None else table.shape[1])
     rooms = ends = [room] * batch
-    if problem.cu_seqlens_q is not None and problem.cu_seqlens_k is not None:
-        cu_q = _offsets("cu_seqlens_q", problem.cu_seqlens_q, "q", q.shape[0])
+    cu_q = row_offsets("cu_seqlens_q", problem.cu_seqlens_q, "q", q)
+    if problem.cu_seqlens_k is not None:
         starts = _offsets("cu_seqlens_k", problem.cu_seqlens_k, "k", k.shape[0] if table is None else None)
         ends = [stop - start for start, stop in itertools.pairwise(starts)]
         rooms = ends if table is None else rooms
         names = "cu_seqlens_k" if problem.seqused_k is None else "seqused_k", "leftpad_k", "its part of cu_seqlens_k"
     else:
-        cu_q = [b * q.shape[1] for b in range(batch + 1)]
         indices = None if problem.cache is None else problem.cache.cache_batch_idx
         starts = list(range(batch)) if indices is None else indices.tolist()
         names = "cache_seqlens", "cache_leftpad", "a row of the cache"
@@ -46,6 +45,7 @@ def runs(problem: Problem, appended: int = 0) -> list[Run]:
 
     found: list[Run] = []
     for b, (room, end, pad, its_pages) in enumerate(zip(rooms, ends, pads, pages, strict=True)):
+        appended = 0 if new_keys is None else new_keys[b]
         run = Run(b, 1, cu_q[b + 1] - cu_q[b], end + appended - pad, cu_q[b], starts[b], room, pad)
         if problem.cache is not None and (end == -1 or (its_pages and max(its_pages) < 0)):
             run = run._replace(len_k=0, room_k=0)
@@ -57,6 +57,13 @@ def runs(problem: Problem, appended: int = 0) -> list[Run]:
         else:
             found.append(run)
     return found
+
+
+def row_offsets(name: str, cu_seqlens: Tensor | None, tensor: str, x: Tensor) -> list[int]:
+    """Where each sequence starts among the rows of a dense or packed `x`, and where the last ends."""
+    if cu_seqlens is None:
+        return [b * x.shape[1] for b in range(x.shape[0] + 1)]
+    return _offsets(name, cu_seqlens, tensor, x.shape[0])
 
 
 def _continues(problem: Problem, last: Run, run: Run) -> bool:
@@ -93,8 +100,10 @@ def _check_reach(problem: Problem, run: Run, pages: list[int] | None, appended: 
         if problem.cache is not None and not 0 <= run.start_k < count:
             raise InputError(f"cache_batch_idx[{b}] is {run.start_k}; the cache has rows 0 to {count - 1}")
     elif run.len_k:
-        # Pages that a sliding window has left behind may have been freed.
+        # Pages that a sliding window or a chunk has left behind may have been freed.
         needed = run.len_k if problem.window_left < 0 else max(run.len_q + problem.window_left, appended)
+        if problem.chunk:
+            needed = min(needed, max(run.len_q + (run.len_k - run.len_q) % problem.chunk, appended))
         end = run.leftpad_k + run.len_k
         for page in pages[max(end - needed, run.leftpad_k) // size : -(-end // size)]:
             if not 0 <= page < count:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import FP8, Problem
 from ..devices import allows_tf32
 from ..shared.launch import Aligned, Wide
-from ..shared.operands import aligned, block_dim
+from ..shared.operands import VECTOR, aligned, block_dim, is_aligned
 from ..shared.scores import Alterations, alterations
 from ..shared.sequences import Batch, batch_of
 from .tiles import Tile
@@ -41,6 +41,18 @@ class Dropout(NamedTuple):
     gain: float
 
 
+class Descale(NamedTuple):
+    ptr: Tensor
+    sequence: Wide
+    head: Wide
+
+
+class Descales(NamedTuple):
+    q: Descale | None
+    k: Descale | None
+    v: Descale | None
+
+
 class Call(NamedTuple):
     q: Strided
     k: Strided
@@ -52,11 +64,14 @@ class Call(NamedTuple):
     key_heads: int
     window_left: int
     window_right: int
+    chunk: int | None
+    descales: Descales
 
 
 class Rotary(NamedTuple):
     cos_ptr: Tensor | None  # contiguous
     sin_ptr: Tensor | None
+    seqlens_ptr: Tensor | None
     positions: int
     pairs: int
     interleaved: int
@@ -68,7 +83,8 @@ class New(NamedTuple):
 
     k: Strided
     v: Strided
-    rows: int
+    rows: int  # of each sequence, or of all when packed
+    cu_seqlens: Tensor | None
     rotary: Rotary
 
 
@@ -77,7 +93,15 @@ class Teams(NamedTuple):
 
     sequences: int
     workers: int
-    row_tiles: int
+    rows: int  # of a key head of a sequence
+
+
+class Results(NamedTuple):
+    """Where the decode kernel's results go, and what joins them at the end."""
+
+    out: Strided
+    lse_ptr: Tensor
+    sinks_ptr: Tensor | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,12 +135,28 @@ def strided(x: Tensor) -> Strided:
     return Strided(Aligned(x), Wide(outer[0] if outer else 0), Wide(row), Wide(head), x.shape[-1])
 
 
+def is_readable(x: Tensor) -> bool:
+    """Sixteen bytes of FP8 are two vectors."""
+    return is_aligned(x) and (x.dtype != FP8 or not any(stride % (2 * VECTOR) for stride in x.stride()[:-1]))
+
+
+def readable(x: Tensor) -> Strided:
+    if x.dtype != FP8:
+        return strided(aligned(x))
+    return strided(x if is_readable(x) else x.clone(memory_format=torch.contiguous_format))
+
+
+def descales_of(problem: Problem) -> Descales:
+    given = problem.q_descale, problem.k_descale, problem.v_descale
+    return Descales(*(None if x is None else Descale(x, *map(Wide, x.stride())) for x in given))
+
+
 def call_of(problem: Problem) -> Call:
     rng_state = None if problem.rng_state is None else problem.rng_state.contiguous()
     return Call(
-        strided(aligned(problem.q)),
-        strided(aligned(problem.k)),
-        strided(aligned(problem.v)),
+        readable(problem.q),
+        readable(problem.k),
+        readable(problem.v),
         batch_of(problem),
         alterations(problem),
         Dropout(rng_state, problem.dropout_threshold, 1 / (1 - problem.dropout_p)),
@@ -124,6 +164,8 @@ def call_of(problem: Problem) -> Call:
         problem.k.shape[-2],
         problem.window_left,
         problem.window_right,
+        problem.chunk or None,
+        descales_of(problem),
     )
 
 
@@ -142,6 +184,7 @@ def variant_of(
     indices = None if problem.cache is None else problem.cache.cache_batch_idx
     tensors: tuple[Any, ...] = (
         problem.q,
+        problem.k,
         *problem[problem._fields.index("mask") : problem._fields.index("scale")],
         indices,
         *optional,
@@ -158,5 +201,5 @@ def variant_of(
         fusion=fusion,
         early_start=early_start,
         team=team,
-        signature=(problem.softcap > 0, *(x if x is None else x.dtype for x in tensors)),
+        signature=(problem.softcap > 0, problem.chunk > 0, *(x if x is None else x.dtype for x in tensors)),
     )

@@ -17,20 +17,28 @@ def vectors(x, GRAIN: tl.constexpr = ALIGNED):
 
 
 @triton.jit
+def _grained(x, count, GRAIN: tl.constexpr = ALIGNED):
+    """`vectors` of a stride or the head size of `x`. In FP8 they are twice as long."""
+    return vectors(count, 2 * GRAIN if x.ptr.dtype.element_ty.is_fp8() and GRAIN > 1 else GRAIN)
+
+
+@triton.jit
 def row_starts(x, outer, heads, rows, GRAIN: tl.constexpr = ALIGNED):
-    return x.ptr + (outer * vectors(x.outer, GRAIN) + heads * vectors(x.head, GRAIN) + rows * vectors(x.row, GRAIN))
+    return x.ptr + (
+        outer * _grained(x, x.outer, GRAIN) + heads * _grained(x, x.head, GRAIN) + rows * _grained(x, x.row, GRAIN)
+    )
 
 
 @triton.jit
 def _pointers(x, outer, head, first, BLOCK: tl.constexpr, WIDTH: tl.constexpr):
     base = row_starts(x, outer, head, first)
-    return base + (tl.arange(0, BLOCK)[:, None] * vectors(x.row) + tl.arange(0, WIDTH)[None, :])
+    return base + (tl.arange(0, BLOCK)[:, None] * _grained(x, x.row) + tl.arange(0, WIDTH)[None, :])
 
 
 @triton.jit
 def _load(pointers, inside, x, C: tl.constexpr):
     """Zeros stand in for channels past the head size, and for rows that are not `inside` (None if all are)."""
-    channels = tl.arange(0, pointers.shape[1])[None, :] < vectors(x.dim)
+    channels = tl.arange(0, pointers.shape[1])[None, :] < _grained(x, x.dim)
     if inside is None:
         block = tl.load(pointers) if C.whole else tl.load(pointers, channels, 0.0)
     else:
@@ -59,9 +67,10 @@ def load_keys(x, pages, sequence, head, first, WIDTH: tl.constexpr, EDGE: tl.con
         slots = slot + tl.arange(0, C.block_n)
         page, there = page_of(pages, sequence, slots, inside, C.page)
         # Pages and slots are counted in 32 bits and in vectors, which makes each address one multiplication.
-        outer, row = (x.outer // ALIGNED).to(tl.int32), (x.row // ALIGNED).to(tl.int32)
+        GRAIN: tl.constexpr = 2 * ALIGNED if x.ptr.dtype.element_ty.is_fp8() else ALIGNED
+        outer, row = (x.outer // GRAIN).to(tl.int32), (x.row // GRAIN).to(tl.int32)
         offsets = page.to(tl.int64) * outer + (slots.to(tl.uint32) % C.page).to(tl.int64) * row
-        starts = x.ptr + head * vectors(x.head) + offsets * ALIGNED
+        starts = x.ptr + head * vectors(x.head, GRAIN) + offsets * GRAIN
         block = _load(starts[:, None] + tl.arange(0, WIDTH)[None, :], there, x, C)
     return block
 
@@ -79,7 +88,7 @@ def store(x, sequence, head, start, first, limit, block):
 def cells(x, outer, heads, rows, WIDTH: tl.constexpr, GRAIN: tl.constexpr = ALIGNED):
     """(pointers, whether each is a channel) for rows that lie apart. A `Loose` tensor has a GRAIN of 1."""
     channels = tl.arange(0, WIDTH)[None, :]
-    return row_starts(x, outer, heads, rows, GRAIN)[:, None] + channels, channels < vectors(x.dim, GRAIN)
+    return row_starts(x, outer, heads, rows, GRAIN)[:, None] + channels, channels < _grained(x, x.dim, GRAIN)
 
 
 @triton.jit

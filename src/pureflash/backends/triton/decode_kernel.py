@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 
 from ..shared import compat, softmax
-from ..shared.band import Band, query_band, span, visible
+from ..shared.band import query_band, span, visible, with_columns
 from ..shared.scores import altered
 from ..shared.sequences import Sequence, sequence_at
-from . import append_kernel, blocks, partials
+from . import append_kernel, blocks, fp8, partials
 
 
 class Rows(NamedTuple):
@@ -28,6 +28,7 @@ class Stint(NamedTuple):
 
     key_head: tl.tensor
     first_row: tl.tensor
+    planned_rows: tl.tensor  # of all the programs of a key head
     worker: tl.tensor
     first_record: tl.tensor  # of the team's first worker on these rows
     share: tl.tensor
@@ -43,9 +44,9 @@ def _extent(call, new, index, C: tl.constexpr):
     cached = sequence_at(call.batch, index)
     len_k, extra = cached.len_k, 0
     if new.k.ptr is not None:
-        len_k, extra = len_k + new.rows, 1
-    band = query_band(cached.len_q, len_k, call.window_left, call.window_right)
-    seen = span(Band(band.rows, cached.len_k, band.low, band.high), index * 0, band.rows, C.block_n)
+        len_k, extra = len_k + append_kernel.new_rows(new, call.batch, index).count, 1
+    band = query_band(cached.len_q, len_k, call.window_left, call.window_right, call.chunk)
+    seen = span(with_columns(band, cached.len_k), index * 0, band.rows, C.block_n)
     return cached, band, seen, tl.maximum(seen.stop - seen.first + extra, 1)
 
 
@@ -61,10 +62,10 @@ def _with_length(s, len_k):
 
 
 @triton.jit
-def _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C: tl.constexpr):
+def _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C: tl.constexpr):
     """The totals are kept for each column, since adding them up takes an exchange between warps."""
     top, totals, acc = state
-    scores = tl.dot(q, tl.trans(k), input_precision=C.precision)
+    scores = fp8.products(q, k, gain, C)
     if C.scale_first:
         scores = altered(scores, call.how, sequence, rows.heads[:, None], rows.tokens[:, None], keys)[0]
     scores = tl.where(keep, scores, -float("inf"))
@@ -74,24 +75,25 @@ def _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C: tl.constex
         totals = totals * shrink[:, None] + weights_in_first
     else:
         totals = totals * shrink[:, None] + weights
-    return top, totals, tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
+    return top, totals, tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * shrink[:, None], input_precision=C.precision)
 
 
 @triton.jit
-def _rows(call, key_head, first, COUNT: tl.constexpr):
+def _rows(call, key_head, first, stop, COUNT: tl.constexpr):
     group = call.heads // call.key_heads
     numbers = first + tl.arange(0, COUNT)
-    return Rows(numbers // group, key_head * group + numbers % group, numbers < group * call.batch.rows_q)
+    return Rows(numbers // group, key_head * group + numbers % group, numbers < stop)
 
 
 @triton.jit
-def _finish(result, lse, rows, call, sequence, out, lse_ptr, sinks_ptr):
-    if sinks_ptr is not None:
-        share, _, lse = softmax.two_shares(lse, tl.load(sinks_ptr + rows.heads, rows.live, 0.0))
+def _finish(result, lse, rows, call, sequence, results):
+    out = results.out
+    if results.sinks_ptr is not None:
+        share, _, lse = softmax.two_shares(lse, tl.load(results.sinks_ptr + rows.heads, rows.live, 0.0))
         result *= share[:, None]
-    pointers, channels = blocks.cells(out, sequence.index, rows.heads, rows.tokens, result.shape[1])
+    pointers, channels = blocks.cells(out, sequence.index, rows.heads, sequence.start_q + rows.tokens, result.shape[1])
     tl.store(pointers, result.to(out.ptr.dtype.element_ty), rows.live[:, None] & channels)
-    tl.store(lse_ptr + blocks.row_offset(call, sequence, rows.heads) + rows.tokens, lse, rows.live)
+    tl.store(results.lse_ptr + blocks.row_offset(call, sequence, rows.heads) + rows.tokens, lse, rows.live)
 
 
 @triton.jit
@@ -99,10 +101,11 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
     """(out, lse) over the blocks [first, stop) of a sequence."""
     sequence, pages = _with_length(cached, band.columns), call.batch.pages
     scale = tl.full([], 1.0, tl.float32) if C.scale_first else call.how.scale
-    positions = cached.leftpad_k + cached.len_k + rows.tokens * new.rotary.step
+    positions = append_kernel.first_position(new.rotary, cached) + rows.tokens * new.rotary.step
     q = append_kernel.load_turned(
-        call.q, cached.index, rows.heads, rows.tokens, rows.live, new.rotary, positions, C.block_d
+        call.q, cached.index, rows.heads, cached.start_q + rows.tokens, rows.live, new.rotary, positions, C.block_d
     )
+    q, gain = fp8.queries(q, call, cached, key_head)
     top = tl.full([C.block_m], -float("inf"), tl.float32)
     state = top, tl.zeros([C.block_m, C.block_n], tl.float32), tl.zeros([C.block_m, C.block_dv], tl.float32)
     for block in range(first, tl.minimum(stop, seen.stop)):
@@ -110,29 +113,34 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
         k = blocks.load_keys(call.k, pages, cached, key_head, block * C.block_n, C.block_d, True, C)
         v = blocks.load_keys(call.v, pages, cached, key_head, block * C.block_n, C.block_dv, True, C)
         keep = visible(band, rows.tokens[:, None], 0, keys) & (keys < cached.len_k)
-        state = _fold(state, q, k, v, keep, keys, call, sequence, rows, scale, C)
+        state = _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C)
     if new.k.ptr is not None:  # noqa: SIM102, one test is for the compiler and one for the device
         if stop > seen.stop:
-            fits = append_kernel.has_room(new, pages, cached, C)
-            for row in tl.range(0, new.rows, append_kernel.ROWS, num_stages=1):
+            fresh = append_kernel.new_rows(new, call.batch, cached.index)
+            fits = append_kernel.has_room(fresh.count, pages, cached, C)
+            keeps = fits & stores
+            for row in tl.range(0, fresh.count, append_kernel.ROWS, num_stages=1):
                 keys = cached.len_k + row + tl.arange(0, append_kernel.ROWS)[None, :]
-                k, v = append_kernel.load_new(new, cached, key_head, row, C)
-                append_kernel.store_new(call.k, k, new, pages, cached, key_head, row, fits & stores, blocks.ALIGNED, C)
-                append_kernel.store_new(call.v, v, new, pages, cached, key_head, row, fits & stores, blocks.ALIGNED, C)
+                k, v = append_kernel.load_new(new, fresh, call.k, call.descales, cached, key_head, row, C)
+                append_kernel.store_new(call.k, k, fresh.count, pages, cached, key_head, row, keeps, blocks.ALIGNED, C)
+                append_kernel.store_new(call.v, v, fresh.count, pages, cached, key_head, row, keeps, blocks.ALIGNED, C)
                 keep = visible(band, rows.tokens[:, None], 0, keys) & fits
-                state = _fold(state, q, k, tl.where(fits, v, 0.0), keep, keys, call, sequence, rows, scale, C)
+                state = _fold(
+                    state, q, gain, k, tl.where(fits, v.to(q.dtype), 0.0), keep, keys, call, sequence, rows, scale, C
+                )
     top, totals, acc = state
     norm, lse = softmax.conclude(top, tl.sum(totals, 1), scale)
-    return acc * norm[:, None], lse
+    return acc * fp8.descaled(norm, call.descales.v, cached, key_head)[:, None], lse
 
 
 @triton.jit
-def _work_on(index, before, stint, call, new, results, sinks_ptr, C: tl.constexpr):
+def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexpr):
     """Does this program's part of a sequence, whose units start at `before`. Returns where they end."""
-    key_head, first_row, worker, _, share, one_each, stretch, begin, end = stint
-    out, lse_ptr, workspace = results
-    rows = _rows(call, key_head, first_row, C.block_m)
+    key_head, first_row, stop_row, worker, _, share, one_each, stretch, begin, end = stint
     cached, band, seen, count = _extent(call, new, index, C)
+    if call.batch.cu_seqlens_q is not None:
+        stop_row = tl.minimum(stop_row, call.heads // call.key_heads * cached.len_q)
+    rows = _rows(call, key_head, first_row, stop_row, C.block_m)
     units = _units(count, share, one_each)
     size, spare = count // units, count % units  # the first `spare` units have a block more
     low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
@@ -143,11 +151,11 @@ def _work_on(index, before, stint, call, new, results, sinks_ptr, C: tl.constexp
     result, lse = _attend(call, new, cached, band, seen, first, stop, key_head, rows, first_row == 0, C)
 
     if high - low == units:
-        _finish(result, lse, rows, call, cached, out, lse_ptr, sinks_ptr)
+        _finish(result, lse, rows, call, cached, results)
     else:
         first_worker = before // stretch
         part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
-        live_rows = tl.minimum(call.heads // call.key_heads * call.batch.rows_q, C.block_m)
+        live_rows = tl.minimum(stint.planned_rows, C.block_m)
         number = stint.first_record + first_worker
         records = partials.records_from(workspace, number, live_rows, C.block_dv)
         partials.store(records, part, tl.arange(0, C.block_m), result, lse)
@@ -159,8 +167,8 @@ def _work_on(index, before, stint, call, new, results, sinks_ptr, C: tl.constexp
                 some = row + tl.arange(0, C.warps)
                 some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
                 if final:
-                    some_rows = _rows(call, key_head, first_row + row, C.warps)
-                    _finish(some_out, some_lse, some_rows, call, cached, out, lse_ptr, sinks_ptr)
+                    some_rows = _rows(call, key_head, first_row + row, stop_row, C.warps)
+                    _finish(some_out, some_lse, some_rows, call, cached, results)
                 else:
                     tl.debug_barrier()  # the record is one of those just read
                     partials.store(records, part, some, some_out, some_lse)
@@ -169,9 +177,24 @@ def _work_on(index, before, stint, call, new, results, sinks_ptr, C: tl.constexp
 
 
 @triton.jit
-def portable_decode(call, new, out, lse_ptr, sinks_ptr, teams, workspace, C: tl.constexpr):
+def _unplanned(call, new, results, planned_rows, C: tl.constexpr):
+    """The packed rows that no team has: outside every sequence, or past a `max_seqlen_q` that is too low."""
+    for job in range(tl.program_id(0), (call.batch.size + 2) * call.key_heads, tl.num_programs(0)):
+        index, key_head = job // call.key_heads - 1, job % call.key_heads
+        cached, band, seen, count = _extent(call, new, index, C)
+        stop_row = call.heads // call.key_heads * cached.len_q
+        for row in range(tl.where(index == cached.index, planned_rows, 0), stop_row, C.block_m):
+            rows = _rows(call, key_head, row, stop_row, C.block_m)
+            result, lse = _attend(
+                call, new, cached, band, seen, seen.first, seen.first + count, key_head, rows, False, C
+            )
+            _finish(result, lse, rows, call, cached, results)
+
+
+@triton.jit
+def portable_decode(call, new, results, teams, workspace, C: tl.constexpr):
     # Neighbouring programs take the key heads of the same tokens, which are neighbours in memory.
-    lanes = call.key_heads * teams.row_tiles
+    lanes = call.key_heads * tl.cdiv(teams.rows, C.block_m)
     lane, member = tl.program_id(0) % lanes, tl.program_id(0) // lanes
     key_head, first_row = lane % call.key_heads, lane // call.key_heads * C.block_m
     team, worker = member // teams.workers, member % teams.workers
@@ -196,13 +219,13 @@ def portable_decode(call, new, out, lse_ptr, sinks_ptr, teams, workspace, C: tl.
     first = team * teams.sequences + (passed & 0xFFFF)
     before = tl.max(tl.where(ends <= begin, ends, 0), 0)
 
-    stint = Stint(
-        key_head, first_row, worker, (team * lanes + lane) * teams.workers, share, one_each, stretch, begin, end
-    )
-    results = out, lse_ptr, workspace
+    first_record = (team * lanes + lane) * teams.workers
+    stint = Stint(key_head, first_row, teams.rows, worker, first_record, share, one_each, stretch, begin, end)
     if compat.CAN_STOP_HOISTING:  # the addresses of all phases would be kept at once, and fill the registers
         for index in tl.range(first, first + (passed >> 16), disable_licm=True):
-            before = _work_on(index, before, stint, call, new, results, sinks_ptr, C)
+            before = _work_on(index, before, stint, call, new, results, workspace, C)
     else:
         for index in range(first, first + (passed >> 16)):
-            before = _work_on(index, before, stint, call, new, results, sinks_ptr, C)
+            before = _work_on(index, before, stint, call, new, results, workspace, C)
+    if call.batch.cu_seqlens_q is not None:
+        _unplanned(call, new, results, teams.rows, C)

@@ -7,7 +7,7 @@ from ..shared import softmax
 from ..shared.band import query_band, span, visible
 from ..shared.scores import altered
 from ..shared.sequences import locate, sequence_at
-from . import blocks
+from . import blocks, fp8
 
 
 @triton.jit
@@ -16,12 +16,13 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
     index, first_row = locate(tile, call.batch.cu_seqlens_q, call.batch.size, call.batch.rows_q, C.block_m)
     sequence = sequence_at(call.batch, index)
     key_head = head // (call.heads // call.key_heads)
-    band = query_band(sequence.len_q, sequence.len_k, call.window_left, call.window_right)
+    band = query_band(sequence.len_q, sequence.len_k, call.window_left, call.window_right, call.chunk)
     seen = span(band, first_row, first_row + C.block_m, C.block_n)
     rows, offsets = first_row + tl.arange(0, C.block_m), tl.arange(0, C.block_n)[None, :]
     scale = tl.full([], 1.0, tl.float32) if C.scale_first else call.how.scale
 
     q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, True, C)
+    q, gain = fp8.queries(q, call, sequence, key_head)
     top = tl.full([C.block_m], -float("inf"), tl.float32)
     total = tl.zeros([C.block_m], tl.float32)
     acc = tl.zeros([C.block_m, C.block_dv], tl.float32)
@@ -29,7 +30,7 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
         for n in range(blocks.count_blocks(seen, EDGE)):
             first_key = blocks.nth_block(seen, n, EDGE) * C.block_n
             k = blocks.load_keys(call.k, call.batch.pages, sequence, key_head, first_key, C.block_d, EDGE, C)
-            scores = tl.dot(q, tl.trans(k), input_precision=C.precision)
+            scores = fp8.products(q, k, gain, C)
             if C.scale_first:
                 scores = altered(scores, call.how, sequence, head, rows[:, None], first_key + offsets)[0]
             if EDGE:
@@ -38,9 +39,10 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
             total = total * shrink + tl.sum(weights, 1)
             weights = blocks.dropped_out(weights, call, sequence, head, rows[:, None], first_key + offsets)
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)
-            acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision=C.precision)
+            acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * shrink[:, None], input_precision=C.precision)
 
     norm, lse = softmax.conclude(top, total, scale)
+    norm = fp8.descaled(norm, call.descales.v, sequence, key_head)
     if sinks_ptr is not None:
         share, _, lse = softmax.two_shares(lse, tl.load(sinks_ptr + head))
         norm *= share

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import Gradients, Problem, Upstream
-from ..devices import gpu, interpreting
+from ...problem import FP8, Gradients, Problem, Upstream
+from ..devices import gpu, has_fp8, interpreting
 from ..shared.launch import Kernel
 from ..shared.operands import aligned, trimmed
 from ..shared.scores import broadcast
@@ -22,8 +22,12 @@ FORWARD, DQ, DKDV = Kernel(portable_forward), Kernel(portable_dq), Kernel(portab
 def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
     if problem.q.dtype == torch.float64:
         return "it takes float16, bfloat16 and float32, not float64"
-    if problem.q.dtype == torch.bfloat16 and interpreting():
+    if problem.k.dtype == torch.bfloat16 and interpreting():
         return "Triton's interpreter multiplies bfloat16 wrongly"
+    if problem.k.dtype == FP8 and not (has_fp8(problem.q.device) or interpreting()):
+        return "it takes FP8 only on NVIDIA GPUs of compute capability 8.9 or later"
+    if upstream is not None and problem.chunk:
+        return "its backward pass takes no attention_chunk"
     if (
         upstream is not None
         and problem.q.dtype == torch.float32
@@ -40,7 +44,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return cache.decode(problem)
     problem = cache.appended(problem)
     call = call_of(problem)
-    out = problem.q.new_empty((*problem.q.shape[:-1], call.v.dim))
+    out = problem.q.new_empty((*problem.q.shape[:-1], call.v.dim), dtype=problem.out_dtype())
     lse = problem.q.new_empty(problem.lse_shape(), dtype=torch.float32)
     variant = variant_of(problem, tiles.choose(problem).forward, problem.sinks)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)

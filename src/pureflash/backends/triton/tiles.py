@@ -6,6 +6,8 @@ from ...problem import Problem
 from ..devices import gpu
 from ..shared.operands import block_dim
 
+RESIDENT = 2  # programs of the decode kernel that a processor holds at once
+
 
 class Tile(NamedTuple):
     block_m: int
@@ -69,18 +71,18 @@ def choose(problem: Problem) -> Tiles:
     return table[_width(problem)]
 
 
-def for_decoding(problem: Problem, rows: int) -> tuple[Tile, int]:
-    """(the tile for `rows` queries a key head, how many such programs a processor holds at once)."""
+def for_decoding(problem: Problem, rows: int) -> Tile:
+    """For `rows` queries a key head."""
     facts, width = gpu(problem.q.device), _width(problem)
-    row_bytes = width * problem.q.element_size()
+    row_bytes = width * problem.out_dtype().itemsize
     block_m = min(block_dim(rows, 16), max(16384 // row_bytes, 16), 64)
     block_n = min(max(16384 // row_bytes, 16), 64)
     if facts is None or facts.shared_memory < 99 * 1024 or row_bytes > 1024:
-        return Tile(block_m, block_n, 4, 1), 2
+        return Tile(block_m, block_n, 4, 1)
     if facts.capability == (9, 0):
         # The load of the page numbers takes two stages of its own.
-        return Tile(block_m, block_n, 4, 3 if problem.block_table is None else 5), 2
-    return Tile(block_m, block_n, 4, 2), 2
+        return Tile(block_m, block_n, 4, 3 if problem.block_table is None else 5)
+    return Tile(block_m, block_n, 4, 2)
 
 
 def _width(problem: Problem) -> int:

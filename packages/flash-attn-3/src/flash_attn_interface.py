@@ -1,0 +1,1 @@
+from pureflash.fa3 import *  # noqa: F403
