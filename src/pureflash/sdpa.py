@@ -39,15 +39,26 @@ def scaled_dot_product_attention(
         lower_right = _is_lower_right(attn_mask, is_causal, (*q_shape[-2:-1], *k_shape[-2:-1]))
         attn_mask, is_causal = None, not lower_right
 
-    out_shape = None
-    if not (
-        len(q_shape) == len(k_shape) == 4
-        and (k_shape == v_shape or k_shape[:-1] == v_shape[:-1])
-        and q_shape[0] == k_shape[0]
-        and (q_shape[1] == k_shape[1] or (enable_gqa and k_shape[1] and q_shape[1] % k_shape[1] == 0))
-        and (attn_mask is None or not is_causal)
-    ):
-        query, key, value, attn_mask, out_shape = _broadcast(query, key, value, attn_mask, enable_gqa)
+    # A view costs the host a microsecond, so the two common ranks get by with one for each tensor.
+    rank, out_shape = len(q_shape), None
+    alike = (
+        rank == len(k_shape) > 2 and q_shape[0] == k_shape[0] and (k_shape == v_shape or k_shape[:-1] == v_shape[:-1])
+    )
+    if alike and rank == 3 and attn_mask is None:
+        q, k, v = query.unsqueeze(2), key.unsqueeze(2), value.unsqueeze(2)
+    else:
+        if not (
+            alike
+            and rank == 4
+            and (
+                q_shape[1] == k_shape[1]
+                or k_shape[1] == 1
+                or (enable_gqa and k_shape[1] and q_shape[1] % k_shape[1] == 0)
+            )
+            and (attn_mask is None or not is_causal or q_shape[2] >= k_shape[2])  # else it is cut, so check it first
+        ):
+            query, key, value, attn_mask, out_shape = _broadcast(query, key, value, attn_mask, enable_gqa)
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     # FlashAttention lines the last query up with the last key, and PyTorch the first with the first.
     causal, window = is_causal or lower_right, (-1, -1)
@@ -55,15 +66,16 @@ def scaled_dot_product_attention(
         if len_q > len_k:
             causal, window = False, (-1, len_q - len_k)
         else:
-            key, value = key.narrow(2, 0, len_q), value.narrow(2, 0, len_q)
+            k, v = k.narrow(1, 0, len_q), v.narrow(1, 0, len_q)
             attn_mask = None if attn_mask is None else attn_mask[..., :len_q]
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if dropout_p == 1:  # which FlashAttention refuses
         out = flash_attn_func(q, k, v, 0.0, scale, causal, window, attn_mask=attn_mask) * 0
     else:
         out = flash_attn_func(q, k, v, dropout_p, scale, causal, window, attn_mask=attn_mask)
-    return out.transpose(1, 2) if out_shape is None else out.transpose(1, 2).view(out_shape)
+    if out_shape is not None:
+        return out.transpose(1, 2).view(out_shape)
+    return out.transpose(1, 2) if rank == 4 else out.squeeze(2)
 
 
 def _is_lower_right(bias: Any, is_causal: bool, lengths: tuple[int, ...]) -> bool:
@@ -122,6 +134,8 @@ def _scores_shape(q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_g
 
 
 def _common(*shapes: Sequence[int]) -> tuple[int, ...] | None:
+    if all(shape == shapes[0] for shape in shapes):  # torch is slow to say so
+        return tuple(shapes[0])
     try:
         return tuple(torch.broadcast_shapes(*shapes))
     except RuntimeError:
@@ -135,5 +149,6 @@ def _heads(shape: Sequence[int]) -> int:
 def _merged(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     """(batch, heads, rows, columns), with each of x's heads repeated in place. A view wherever strides can say that."""
     own, matrix = _heads(x.shape), x.shape[-2:]
-    repeats = heads // own if own else 1
-    return x.unsqueeze(-3).expand(*batch, own, repeats, *matrix).reshape(math.prod(batch), heads, *matrix)
+    if x.shape[:-2] != (*batch, heads):
+        x = x.unsqueeze(-3).expand(*batch, own, heads // own if own else 1, *matrix)
+    return x.reshape(math.prod(batch), heads, *matrix)

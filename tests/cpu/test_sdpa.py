@@ -156,6 +156,11 @@ def test_no_tensor_is_copied(q, k):
     assert out.data_ptr() == results[0][0].data_ptr()
 
 
+@pytest.mark.parametrize(("q", "k"), [((), ()), ((3,), (3,)), ((3,), ())])
+def test_without_heads_the_result_is_contiguous(q, k):
+    assert ours(*operands(q, k)).is_contiguous()
+
+
 def test_plain_calls_ask_for_the_same_shortcut_as_flash_attn_func():
     x = torch.randn(2, 4, 4, 8)
     with mock.patch.object(shortcut, "attend", return_value=None) as attend:
@@ -178,6 +183,7 @@ def test_plain_calls_ask_for_the_same_shortcut_as_flash_attn_func():
         ([(5, 8), (7, 8), (7, 8)], {"attn_mask": torch.ones(5, 5), "is_causal": True}, r"broadcast to \(5, 7\)"),
         ([(5, 8), (7, 8), (7, 8)], {"attn_mask": torch.ones(1, 5, 7)}, r"broadcast to \(5, 7\)"),
         ([(1, 4, 5, 8)] * 3, {"attn_mask": torch.ones(2, 4, 5, 5)}, r"broadcast to \(1, 4, 5, 5\)"),
+        ([(1, 1, 5, 8), (1, 1, 7, 8), (1, 1, 7, 8)], {"attn_mask": torch.ones(5), "is_causal": True}, "broadcast to"),
         ([(5, 8)] * 3, {"attn_mask": torch.ones(5, 5, dtype=torch.int64)}, "attn_mask is torch.int64"),
         ([(5, 8)] * 3, {"attn_mask": causal_lower_right(5, 7)}, r"the lengths \(5, 5\)"),
         ([(5, 8)] * 3, {"attn_mask": causal_upper_left(5, 5), "is_causal": True}, "only one"),
