@@ -123,3 +123,8 @@ def test_bad_calls():
         pureflash.explain(pureflash.flash_attn_func, X, X, X)
     with pytest.raises(pureflash.InputError, match="add returned without"):
         pureflash.explain(X, X, function=torch.add)
+
+
+@pytest.mark.parametrize("function", [pureflash.fa3.flash_attn_func, pureflash.scaled_dot_product_attention])
+def test_the_other_interfaces(h100, function):
+    assert pureflash.explain(X, X, X, function=function).forward.backend == "hopper"
