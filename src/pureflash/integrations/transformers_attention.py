@@ -4,13 +4,12 @@ transformers' own flash function keeps the loaded kernel in one unlocked slot fo
 two threads can get each other's. These functions never use that slot.
 """
 
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 from transformers.integrations import flash_paged
 
@@ -135,19 +134,19 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, An
 
 def _once_a_tensor(function: Callable[..., T]) -> Callable[..., T]:
     """All layers ask the same of one tensor, and each answer waits for the device."""
-    answers = WeakIdKeyDictionary()
+    latest: Any = None  # (a weak reference to the tensor, the question, the answer), replaced as one
 
-    @functools.wraps(function)
     def remembering(x: Tensor, *rest: Any) -> T:
+        nonlocal latest
         if x.is_inference() or torch.is_inference_mode_enabled():  # no version tells of changes
             return function(x, *rest)
-        known, question = answers.setdefault(x, {}), (x._version, *rest)
-        if question not in known:
-            known.clear()
-            known[question] = function(x, *rest)
-        return known[question]
+        known, question = latest, (x._version, rest)
+        if known is None or known[0]() is not x or known[1] != question:
+            known = latest = weakref.ref(x), question, function(x, *rest)
+        return known[2]
 
-    return torch.compiler.disable(remembering)
+    untraced = torch.compiler.disable(remembering)  # which an eager call need not pay for
+    return lambda *arguments: (untraced if torch.compiler.is_compiling() else remembering)(*arguments)
 
 
 @_once_a_tensor
