@@ -1,4 +1,4 @@
-"""How this process offers pureflash to a client that asks for FlashAttention-2."""
+"""How this process offers pureflash to a client that asks for FlashAttention."""
 
 import os
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ REPOSITORIES = ("kernels-community/flash-attn2", "kernels-community/vllm-flash-a
 class Way(NamedTuple):
     is_hub: bool
     package: Any  # the copy of pureflash that must serve the calls
+    version: int = 2  # of FlashAttention
 
 
 @pytest.fixture(scope="session")
@@ -25,9 +26,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def way(repository):
-    """The Hub loader, or our flash-attn distribution where test_packaging.py has installed it."""
-    if os.environ.get("WAY_IN") == "flash-attn":
-        yield Way(False, pureflash)
+    """The Hub loader, or the distribution of ours that test_packaging.py has installed."""
+    if distribution := os.environ.get("WAY_IN"):
+        yield Way(False, pureflash, {"flash-attn": 2, "flash-attn-3": 3}[distribution])
         return
     kernels = pytest.importorskip("kernels")
     with pytest.MonkeyPatch.context() as patch:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from support.processes import ROOT, run_python
 
 
@@ -36,9 +37,12 @@ print(*metadata.packages_distributions()["flash_attn"], metadata.version("flash-
     assert found.split() == ["flash-attn", "2.8.3+pureflash", "2.8.3+pureflash"]
 
 
-def test_transformers_and_diffusers_work_on_the_flash_attn_wheel(tmp_path):
+@pytest.mark.parametrize(
+    ("distribution", "clients"), [("flash-attn", ["flash_names", "diffusers"]), ("flash-attn-3", ["flash_names"])]
+)
+def test_the_clients_work_on_a_distribution(tmp_path, distribution, clients):
     """They look for it when they are imported, so their tests run again in a new process."""
-    built_wheel(ROOT / "packages/flash-attn", tmp_path)
-    tests = [f"tests/integration/test_{name}.py" for name in ("flash_attention_2", "diffusers")]
-    options = "-o", "pythonpath=src tests", "-k", "(flash_attention_2 and not sinks) or flash_backends"
-    run_python(ROOT, "-m", "pytest", "-q", *options, *tests, sites=[tmp_path / "site"], WAY_IN="flash-attn")
+    built_wheel(ROOT / "packages" / distribution, tmp_path)
+    tests = [f"tests/integration/test_{name}.py" for name in clients]
+    options = "-o", "pythonpath=src tests", "-k", "(flash_names and not sinks) or flash_backends"
+    run_python(ROOT, "-m", "pytest", "-q", *options, *tests, sites=[tmp_path / "site"], WAY_IN=distribution)

@@ -9,6 +9,7 @@ import transformers
 from support.generation import (
     CLOSE,
     GREEDY,
+    assert_as_close_as_eager,
     assert_packs_alike,
     assert_trains_alike,
     generate_batch,
@@ -100,13 +101,7 @@ def test_generate_batch(family, fast_decode):
 
 @pytest.mark.parametrize("family", [*FAMILIES, "bert"])
 def test_bfloat16_is_as_close_as_eager_attention_is(family):
-    inputs, real = {"input_ids": tokens(3, 21), "attention_mask": padding("right")}, padding("right").bool()
-    with torch.no_grad():
-        exact, eager, ours = (
-            build(family, name, dtype)(**inputs)[0][real].float()
-            for name, dtype in (("eager", torch.float32), ("eager", torch.bfloat16), ("pureflash2", torch.bfloat16))
-        )
-    assert (ours - exact).norm() <= 1.5 * (eager - exact).norm()
+    assert_as_close_as_eager(family, "pureflash2")
 
 
 def test_models_in_two_threads_keep_their_implementations():

@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching import initialization, model_ru
 
 import pureflash
 
-from .models import DEVICE, tokens
+from .models import DEVICE, build, tokens
 
 GREEDY = {"max_new_tokens": 12, "do_sample": False}
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
@@ -47,10 +47,24 @@ def assert_packs_alike(ours, eager, given):
     torch.testing.assert_close((logits, gradients(ours, logits)), (apart, gradients(eager, apart)), **CLOSE)
 
 
+def assert_as_close_as_eager(family, implementation):
+    """In bfloat16."""
+    inputs, real = {"input_ids": tokens(3, 21), "attention_mask": padding("right")}, padding("right").bool()
+    with torch.no_grad():
+        exact, eager, ours = (
+            build(family, name, dtype)(**inputs)[0][real].float()
+            for name, dtype in (("eager", torch.float32), ("eager", torch.bfloat16), (implementation, torch.bfloat16))
+        )
+    assert (ours - exact).norm() <= 1.5 * (eager - exact).norm()
+
+
 @contextlib.contextmanager
 def fast_decode_anywhere():
     """On a CPU: what transformers does on a GPU, with the padding that it adds for CUDA graphs."""
-    set_up = model_runner.ModelRunner.__init__
+    set_up, is_requested = model_runner.ModelRunner.__init__, initialization.is_flash_attention_requested
+
+    def as_on_cuda(*args, version=None, **kwargs):
+        return is_requested(*args, version=version and [2, 3], **kwargs)
 
     def with_padding(runner, *args, **kwargs):
         set_up(runner, *args, **kwargs)
@@ -59,6 +73,7 @@ def fast_decode_anywhere():
     with contextlib.ExitStack() as stack:
         if DEVICE == "cpu":
             stack.enter_context(mock.patch.object(initialization, "is_torch_xpu_available", return_value=True))
+            stack.enter_context(mock.patch.object(initialization, "is_flash_attention_requested", as_on_cuda))
             stack.enter_context(mock.patch.object(model_runner.ModelRunner, "__init__", with_padding))
         yield
 

@@ -1,4 +1,4 @@
-"""Models that ask transformers for FlashAttention-2 get pureflash, and give what they give with eager attention."""
+"""Models that ask transformers for FlashAttention get pureflash, and give what they give with eager attention."""
 
 import contextlib
 from unittest import mock
@@ -8,6 +8,7 @@ import torch
 import transformers
 from support.generation import (
     GREEDY,
+    assert_as_close_as_eager,
     assert_packs_alike,
     assert_trains_alike,
     generate_batch,
@@ -24,35 +25,36 @@ HAS_FAULTY_WRAPPER = transformers.__version__.startswith("5.17.")
 
 @pytest.fixture(autouse=True)
 def offered(way):
-    """Each test must reach our core. transformers takes the flash-attn distribution only where it sees a GPU."""
+    """Each test must reach our core. transformers takes our distributions only where it sees a GPU."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch("pureflash.register"))  # these ways in do without it
         if not way.is_hub:
             stack.enter_context(mock.patch.object(import_utils, "is_torch_cuda_available", return_value=True))
-            import_utils.is_flash_attn_2_available.cache_clear()
+            getattr(import_utils, f"is_flash_attn_{way.version}_available").cache_clear()
         spy = stack.enter_context(mock.patch.object(way.package.ops, "attend", wraps=way.package.ops.attend))
         yield
     assert spy.called
 
 
-def both(family):
-    return build(family, "flash_attention_2"), build(family, "eager")
+@pytest.fixture
+def both(way):
+    return lambda family: (build(family, f"flash_attention_{way.version}"), build(family, "eager"))
 
 
 @pytest.mark.parametrize("side", [None, "left", "right"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_forward_and_training(family, side):
+def test_forward_and_training(both, family, side):
     assert_trains_alike(*both(family), side)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_packed_training(family):
+def test_packed_training(both, family):
     assert_packs_alike(*both(family), "positions")
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_generate(family, cache):
+def test_generate(both, family, cache):
     ours, eager = map(untied, both(family))
     inputs = {"input_ids": tokens(3, 21), "attention_mask": padding("left")} | GREEDY
     generated = ours.generate(**inputs, cache_implementation=cache, disable_compile=True)
@@ -63,7 +65,7 @@ def test_generate(family, cache):
     ("family", "fast_decode"), [("qwen3", False), ("qwen3", True), ("mistral", False), ("gemma2 unsliding", True)]
 )
 def test_generate_batch(way, family, fast_decode):
-    name = "paged|kernels-community/flash-attn2" if way.is_hub else "paged|flash_attention_2"
+    name = "paged|kernels-community/flash-attn2" if way.is_hub else f"paged|flash_attention_{way.version}"
     ours, eager = untied(build(family, name)), untied(build(family, "eager"))
     prompts = [tokens(n).tolist() for n in (5, 41, 15)]
     generated, ran_fast = generate_batch(ours, prompts, fast_decode, package=way.package)
@@ -72,6 +74,11 @@ def test_generate_batch(way, family, fast_decode):
     assert (generated == one_by_one(eager, prompts)) != loses_an_option
 
 
-def test_a_model_with_sinks():
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_close_as_eager_attention_is(way, family):
+    assert_as_close_as_eager(family, f"flash_attention_{way.version}")
+
+
+def test_a_model_with_sinks(both):
     """transformers gives it another Hub kernel, for which the same folder can stand."""
     assert_trains_alike(*both("gpt_oss"), "left")
