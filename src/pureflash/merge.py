@@ -19,15 +19,28 @@ def merge_states(*states: tuple[Tensor, Tensor], s_aux: Tensor | None = None) ->
     logits = [torch.where(lse.isinf(), -math.inf, lse) for _, lse in states]
     if s_aux is not None:
         logits.append(checks.sinks(s_aux, first)[:, None].expand_as(logits[0]))
+    shares, total = _shares(logits)
+    merged = torch.zeros((), dtype=total.dtype, device=total.device)
+    for (out, lse), share in zip(states, shares, strict=False):
+        merged = merged + out.masked_fill(by_row(lse).isinf(), 0) * by_row(share)
+    return merged.to(first.dtype), total
+
+
+def merge_into(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> None:
+    """Merges a backend's result into running sums, in place and outside autograd. `out` has the LSE's type."""
+    (kept, added), total = _shares([lse, part_lse])
+    out.mul_(by_row(kept)).addcmul_(part, by_row(added))
+    lse.copy_(total)
+
+
+def _shares(logits: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Their softmax and their log-sum-exp, with no NaN where all are -inf."""
     stacked = torch.stack(logits)
     top = stacked.detach().amax(0)
     empty = top == -math.inf
     weights = torch.exp(stacked - top.masked_fill(empty, 0))
     total = weights.sum(0).masked_fill(empty, 1)
-    merged = torch.zeros((), dtype=total.dtype, device=total.device)
-    for (out, lse), weight in zip(states, weights / total, strict=False):
-        merged = merged + out.masked_fill(by_row(lse).isinf(), 0) * by_row(weight)
-    return merged.to(first.dtype), top + total.log()
+    return weights / total, top + total.log()
 
 
 def by_row(lse: Tensor) -> Tensor:
