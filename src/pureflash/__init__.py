@@ -50,6 +50,7 @@ _ON_DEMAND = ("bert_padding", "distributed", "fa3", "flash_attn_interface", "nn"
 
 if TYPE_CHECKING:
     from . import bert_padding as bert_padding
+    from . import distributed as distributed
     from . import fa3 as fa3
     from . import flash_attn_interface as flash_attn_interface
     from . import nn as nn

@@ -89,12 +89,14 @@ def test_bad_settings(settings, message):
         AttentionConfig(**{"embed_dim": 64, "num_heads": 4} | settings)
 
 
-def test_the_module_is_imported_on_demand_and_needs_pyyaml_only_for_files():
+def test_submodules_are_imported_on_demand_and_pyyaml_only_for_files():
     code = """
 import sys
 sys.modules["yaml"] = None
 import pureflash
-assert "pureflash.nn" not in sys.modules and not hasattr(pureflash, "nothing")
+for name in ("nn", "fa3", "distributed"):
+    assert f"pureflash.{name}" not in sys.modules and getattr(pureflash, name)
+assert not hasattr(pureflash, "nothing")
 pureflash.nn.Attention(pureflash.nn.AttentionConfig(8, 2)).config.from_yaml("layer.yaml")
 """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
