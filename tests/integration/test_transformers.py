@@ -121,6 +121,15 @@ def test_models_in_two_threads_keep_their_implementations():
     torch.testing.assert_close(logits[::2], logits[1::2], **CLOSE)
 
 
+def test_a_mask_is_read_once_though_layers_alternate_and_again_when_it_changes():
+    from pureflash.integrations import transformers_attention
+
+    reads, masks = [], [padding("left"), padding("right")]
+    count = transformers_attention._once_a_tensor(lambda mask: reads.append(1) or int(mask[:, 0].sum()))
+    assert [count(mask) for mask in masks * 2] == [1, 3, 1, 3] and len(reads) == 2
+    assert count(masks[0].zero_()) == 0
+
+
 def test_switching_a_loaded_model():
     model = build("gpt_oss", "eager")
     expected = model(tokens(2, 21)).logits

@@ -134,16 +134,17 @@ def _masked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, An
 
 def _once_a_tensor(function: Callable[..., T]) -> Callable[..., T]:
     """All layers ask the same of one tensor, and each answer waits for the device."""
-    latest: Any = None  # (a weak reference to the tensor, the question, the answer), replaced as one
+    answers: dict[int, tuple[Any, T]] = {}  # by the id of a living tensor: its latest question, and the answer
 
     def remembering(x: Tensor, *rest: Any) -> T:
-        nonlocal latest
         if x.is_inference() or torch.is_inference_mode_enabled():  # no version tells of changes
             return function(x, *rest)
-        known, question = latest, (x._version, rest)
-        if known is None or known[0]() is not x or known[1] != question:
-            known = latest = weakref.ref(x), question, function(x, *rest)
-        return known[2]
+        known, question = answers.get(id(x)), (x._version, rest)
+        if known is None:
+            weakref.finalize(x, answers.pop, id(x), None)
+        if known is None or known[0] != question:
+            known = answers[id(x)] = question, function(x, *rest)
+        return known[1]
 
     untraced = torch.compiler.disable(remembering)  # which an eager call need not pay for
     return lambda *arguments: (untraced if torch.compiler.is_compiling() else remembering)(*arguments)
