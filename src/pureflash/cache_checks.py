@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import checks
 from .errors import InputError
-from .problem import FP8, Cache, Problem, replaced
+from .problem import FP8, MAX_ROWS, Cache, Problem, replaced
 
 MAX_SPLITS = 128
 
@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     softcap: float
     rotary_interleaved: bool
     num_splits: int
+    shared_prefix_len: int = 0
     is_fa3: bool = False
     attention_chunk: int = 0
     max_seqlen_q: int | None = None
@@ -56,6 +57,8 @@ def describe(given: Tensors, settings: Settings) -> Problem:
     extras = given.s_aux, None, True, settings.attention_chunk, (given.q_descale, given.k_descale, given.v_descale)
     problem = checks.describe(q, k_cache, v_cache, packing, 0.0, *scores, False, *extras)
     batch = problem.batch()
+    if batch == 0 and q.shape[0] > 0:
+        raise InputError(f"cu_seqlens_q holds no sequence, but q has {q.shape[0]} rows; it must be (batch + 1,)")
     if k_cache.stride(3) != 1 or v_cache.stride(3) != 1:
         raise InputError(f"the caches have strides {k_cache.stride()} and {v_cache.stride()}; each must end in 1")
     if not (isinstance(splits, int) and 0 <= splits <= MAX_SPLITS):
@@ -78,6 +81,8 @@ def describe(given: Tensors, settings: Settings) -> Problem:
         int(problem.window_left >= 0 or problem.window_right >= 0 or problem.chunk > 0),
         splits,
         q.shape[1] if packing is None else _longest(settings.max_seqlen_q, q.shape[0], batch),
+        _shared_prefix(settings, problem, table, room),
+        False,
     )
     lengths = given.cache_seqlens
     appended = _check_new(cache, problem, lengths)
@@ -127,6 +132,18 @@ def _longest(max_seqlen_q: Any, rows: int, batch: int) -> int:
     if max_seqlen_q is None:
         return (rows + batch - 1) // max(batch, 1)
     return max(min(checks.count("max_seqlen_q", max_seqlen_q), rows), 1)
+
+
+def _shared_prefix(settings: Settings, problem: Problem, table: Tensor | None, room: int) -> int:
+    length = checks.count("shared_prefix_len", settings.shared_prefix_len)
+    if length == 0:
+        return 0
+    if table is None:
+        raise InputError(f"shared_prefix_len is {length}, but only pages can be shared, so it needs a block_table")
+    # Under a left window or ALiBi, each query sees the prefix in its own way. Fixed splits promise the same bits.
+    if problem.window_left >= 0 or problem.alibi_slopes is not None or settings.num_splits or problem.batch() < 2:
+        return 0
+    return min(length, room, MAX_ROWS) // max(problem.k.shape[1], 1) * problem.k.shape[1]
 
 
 def _check_new(cache: Cache, problem: Problem, lengths: int | Tensor | None) -> int:

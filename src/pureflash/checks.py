@@ -263,7 +263,7 @@ def _descale(name: str, descale: Tensor | None, x: Tensor, shape: tuple[int, int
         raise InputError(
             f"{name}_descale has shape {tuple(descale.shape)}; it must broadcast to {shape}, (batch, key heads)"
         )
-    return descale.detach().expand(shape)
+    return descale.detach().expand(shape) if shape[0] else None  # rows outside every sequence read the first one's
 
 
 def _broadcasts(x: Tensor, leading: tuple[int, ...], rank: int) -> bool:

@@ -145,7 +145,7 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
     if problem.backend or ranking["triton"]:
         return ranking
     if ranking["hopper"] is None:
-        if upstream is None and problem.is_decoding:
+        if upstream is None and problem.is_decoding and not problem.is_wide_prefix:
             return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
         if upstream is not None and problem.lse_shape()[-1] < _SHORT * _sharing_rows(problem):
             return ranking | {"hopper": f"its backward pass pads to whole tiles, and sequences average under {_SHORT}"}

@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
     longest = None if cu_seqlens_q is None or isinstance(max_seqlen_q, Tensor) else max_seqlen_q
     out, lse, *_ = kvcache.attend(
         (*shared, None, q_descale, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens),
-        (softmax_scale, causal, window_size, softcap, rotary_interleaved, splits, True, attention_chunk, longest),
+        (softmax_scale, causal, window_size, softcap, rotary_interleaved, splits, 0, True, attention_chunk, longest),
     )
     if not return_softmax_lse:
         return out

@@ -13,6 +13,7 @@ MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29
 # A call counts as decoding with at most so many queries for a key head, and at least so many keys.
 DECODING_ROWS, DECODING_KEYS = 64, 512
+NARROW_PREFIX_ROWS = 16  # up to so many for a key head, the decode kernel is fastest on a shared prefix too
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
@@ -34,6 +35,12 @@ class Cache(NamedTuple):
     rotary_step: int  # query i turns by the first new key's position + rotary_step * i
     num_splits: int  # 0 is automatic
     max_seqlen_q: int  # steers only speed
+    shared_prefix: int  # so many leading keys, in whole pages, are probably the same in all sequences
+    is_prefix: bool  # this is the call over those keys, of all sequences' queries as one
+
+    def without_new(self) -> "Cache":
+        cache = self._replace(new_k=None, new_v=None, cu_seqlens_new=None)
+        return cache._replace(rotary_cos=None, rotary_sin=None, rotary_seqlens=None)
 
 
 class Problem(NamedTuple):
@@ -88,7 +95,12 @@ class Problem(NamedTuple):
         q, k = self.q.shape, self.k.shape
         if self.cache is None:
             return len(q) == 4 and not self.dropout_p and is_dense_decoding(q[1], k[1], q[2], k[2])
-        return self.rows_per_key_head <= 4 * DECODING_ROWS or self.cache.max_seqlen_q <= 8
+        return self.rows_per_key_head <= 4 * DECODING_ROWS or self.cache.max_seqlen_q <= 8 or self.cache.is_prefix
+
+    @property
+    def is_wide_prefix(self) -> bool:
+        """Whether so many queries share a prefix that the time goes into arithmetic."""
+        return self.cache is not None and self.cache.is_prefix and self.rows_per_key_head > NARROW_PREFIX_ROWS
 
     @property
     def rows_per_key_head(self) -> int:
@@ -106,12 +118,19 @@ class Problem(NamedTuple):
         """Whether anything but the scale and the window comes between q·k and the softmax."""
         return self.softcap > 0 or self.alibi_slopes is not None or self.mask is not None
 
+    def over_prefix(self, q: Tensor) -> "Problem":
+        """The call of `q`, as one sequence, over the first sequence's `shared_prefix` keys."""
+        assert self.cache is not None and self.block_table is not None
+        table = self.block_table[:1, : self.cache.shared_prefix // self.k.shape[1]]
+        k_descale, v_descale = (None if x is None else x[:1] for x in (self.k_descale, self.v_descale))
+        cache = self.cache.without_new()._replace(max_seqlen_q=q.shape[1], shared_prefix=0, is_prefix=True)
+        keys = self._replace(seqused_k=None, block_table=table, k_descale=k_descale, v_descale=v_descale, cache=cache)
+        return keys._replace(q=q, sinks=None, window_right=-1)
+
     def after_append(self, q: Tensor, seqused_k: Tensor) -> "Problem":
         """The call that remains when the new keys are stored and the queries turned."""
         assert self.cache is not None
-        cache = self.cache._replace(new_k=None, new_v=None, cu_seqlens_new=None)
-        cache = cache._replace(rotary_cos=None, rotary_sin=None, rotary_seqlens=None)
-        return self._replace(q=q, seqused_k=seqused_k, cache=cache)
+        return self._replace(q=q, seqused_k=seqused_k, cache=self.cache.without_new())
 
 
 class Upstream(NamedTuple):

@@ -1,7 +1,7 @@
-"""Repeats a call that came down to one kernel launch, for tensors that differ only in their addresses.
+"""Repeats a call that came down to kernel launches alone, for tensors that differ only in their addresses.
 
 A decode step is a few microseconds on the GPU, and its shapes stay the same from step to step, so checking and planning
-it anew would cost many times that. The first call of a signature runs in full, while its launch is noted.
+it anew would cost many times that. The first call of a signature runs in full, while its launches are noted.
 """
 
 import contextlib
@@ -30,9 +30,7 @@ Route = Callable[[Tensor, Tensor, Tensor, Sequence[int], Sequence[int]], tuple[T
 
 
 class _Replay(NamedTuple):
-    run: Callable[[int, Any], None]
-    programs: int
-    arguments: list[Any]  # nested lists, whose addresses are overwritten
+    steps: list[tuple[Callable[[int, Any], None], int, list[Any]]]  # the arguments' addresses are overwritten
     places: list[tuple[list[Any], int, int]]  # (list, index in it, number of the tensor)
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype, int]]
     aliases: list[tuple[int, int]]  # numbers of tensors that had one address, so that we cannot tell them apart
@@ -96,7 +94,8 @@ def call(tensors: Sequence[Tensor | None], settings: tuple[Any, ...], in_full: C
     addresses += [x.data_ptr() for x in buffers]
     for record, index, number in replay.places:
         record[index] = addresses[number]
-    replay.run(replay.programs, replay.arguments)
+    for run, programs, arguments in replay.steps:
+        run(programs, arguments)
     return buffers
 
 
@@ -104,27 +103,32 @@ def _first(signature: Any, addresses: list[int], in_full: Callable[[], Any]) -> 
     with noting() as noted:
         results = in_full()
     if is_constant(signature[0]):
-        whole = len(noted) == 1 and all(a is b for a, b in zip(results, noted[0].buffers, strict=False))
-        remember(_thread.replays, signature, _prepared(noted[0], addresses) if whole else None)
+        whole = noted and all(a is b for a, b in zip(results, noted[-1].buffers, strict=False))
+        remember(_thread.replays, signature, _prepared(noted, addresses) if whole else None)
     return results
 
 
-def _prepared(launch: Launch, addresses: list[int]) -> _Replay | None:
-    numbers = {address: number for number, address in enumerate([*addresses, *(x.data_ptr() for x in launch.buffers)])}
+def _prepared(launches: list[Launch], addresses: list[int]) -> _Replay | None:
+    made = [x for launch in reversed(launches) for x in launch.buffers]
+    own = {x.data_ptr() for x in made if x.numel()}
+    numbers = {address: number for number, address in enumerate([*addresses, *(x.data_ptr() for x in made)])}
     places: list[tuple[list[Any], int, int]] = []
 
     def listed(record: Sequence[Any]) -> list[Any]:
         items = [listed(item) if isinstance(item, tuple) else item for item in record]
+        address: int | None = None
         for index, item in enumerate(items):
-            if isinstance(item, Tensor):
-                places.append((items, index, numbers[item.data_ptr()]))
+            # A bare address is that of a buffer, or of the tensor before it.
+            if isinstance(item, Tensor) or (isinstance(item, int) and (item in own or item == address)):
+                address = item.data_ptr() if isinstance(item, Tensor) else item
+                places.append((items, index, numbers[address]))
                 items[index] = 0
         return items
 
     try:
-        arguments = listed(launch.arguments)
-    except KeyError:  # the kernel read a copy
+        steps = [(launch.run, launch.programs, listed(launch.arguments)) for launch in launches]
+    except KeyError:  # a kernel read a copy, or what a launch wrote that was not noted
         return None
-    buffers = [(tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in launch.buffers]
+    buffers = [(tuple(x.shape), x.stride(), x.dtype, x.get_device()) for x in made]
     aliases = [(number, numbers[address]) for number, address in enumerate(addresses) if numbers[address] != number]
-    return _Replay(launch.run, launch.programs, arguments, places, buffers, aliases)
+    return _Replay(steps, places, buffers, aliases)

@@ -61,6 +61,7 @@ BAD = [
     ("page_table has shape", lambda: cached(page_table=TABLE[:1])),
     (r"cache_batch_idx\[0\] is 4", lambda: cached(page_table=TABLE, cache_batch_idx=PAIR)),
     (r"q has shape .* \(rows, heads, head size\)", lambda: cached(cu_seqlens_q=OFFSETS)),
+    ("cu_seqlens_q holds no sequence", lambda: cached(ROWS, cu_seqlens_q=OFFSETS[:1])),
     ("max_seqlen_q is -1", lambda: cached(ROWS, cu_seqlens_q=OFFSETS, max_seqlen_q=-1)),
     ("cu_seqlens_k_new .* needs k and v", lambda: cached(cu_seqlens_k_new=OFFSETS)),
     ("k has shape", lambda: cached(k=X, v=X, cache_seqlens=0, cu_seqlens_k_new=OFFSETS)),

@@ -36,14 +36,22 @@ def is_hopper(device: torch.device) -> bool:
     return facts is not None and facts.capability == (9, 0)
 
 
-def has_tf32(device: torch.device) -> bool:
+def _is_at_least(device: torch.device, capability: tuple[int, int]) -> bool:
     facts = gpu(device)
-    return facts is not None and facts.capability is not None and facts.capability >= (8, 0)
+    return facts is not None and facts.capability is not None and facts.capability >= capability
+
+
+def has_tf32(device: torch.device) -> bool:
+    return _is_at_least(device, (8, 0))
 
 
 def has_fp8(device: torch.device) -> bool:
-    facts = gpu(device)
-    return facts is not None and facts.capability is not None and facts.capability >= (8, 9)
+    return _is_at_least(device, (8, 9))
+
+
+def has_early_start(device: torch.device) -> bool:
+    """Whether a kernel can be set up while the one before it ends."""
+    return _is_at_least(device, (9, 0))
 
 
 def allows_tf32(device: torch.device) -> bool:

@@ -11,7 +11,7 @@ from ...conventions import PADDING, marked
 from ...errors import InputError
 from ...merge import by_row, merge_states
 from ...problem import FP8, Gradients, Problem, Upstream
-from . import blockwise, fused
+from . import blockwise, fused, prefix
 from .append import appended
 from .pieces import Piece, pieces
 
@@ -32,7 +32,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         dtype, problem = problem.out_dtype(), appended(problem)
         if problem.k.dtype == FP8:
             problem = problem._replace(q=problem.q.to(problem.lse_dtype()))
-        out, lse = _state(problem)
+        out, lse = prefix.attend(problem, _state)
         if problem.sinks is not None:
             out, lse = merge_states((out, lse), s_aux=problem.sinks)
         return out.to(dtype).contiguous(), lse.contiguous()

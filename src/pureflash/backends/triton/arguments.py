@@ -93,7 +93,15 @@ class Teams(NamedTuple):
 
     sequences: int
     workers: int
-    rows: int  # of a key head of a sequence
+    row_tiles: int
+    rows: int  # of a key head of a sequence, in all those tiles
+
+
+class Prefix(NamedTuple):
+    """The result of all sequences' rows over a shared prefix, as one sequence with Hk heads."""
+
+    out: Strided
+    lse_ptr: Tensor
 
 
 class Results(NamedTuple):
@@ -102,6 +110,7 @@ class Results(NamedTuple):
     out: Strided
     lse_ptr: Tensor
     sinks_ptr: Tensor | None
+    prefix: Prefix | None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ... import replay
+from ... import dispatch, replay
 from ...problem import Problem
-from ..devices import gpu
+from ..devices import gpu, has_early_start
 from ..rotation import turned_cache_queries
 from ..shared.launch import Aligned, Kernel, Wide
 from ..shared.operands import trimmed
@@ -15,6 +15,7 @@ from . import append_kernel, partials, tiles
 from .arguments import (
     Loose,
     New,
+    Prefix,
     Results,
     Rotary,
     Strided,
@@ -27,8 +28,9 @@ from .arguments import (
     variant_of,
 )
 from .decode_kernel import portable_decode
+from .prefix_kernel import portable_share
 
-APPEND, DECODE = Kernel(append_kernel.portable_append), Kernel(portable_decode)
+APPEND, SHARE, DECODE = Kernel(append_kernel.portable_append), Kernel(portable_share), Kernel(portable_decode)
 TEAM = 256  # the most sequences in one
 _ABSENT = Strided(None, Wide(0), Wide(0), Wide(0), 0)
 _NOTHING_NEW = New(_ABSENT, _ABSENT, 0, None, Rotary(None, None, None, 0, 0, 0, 0))
@@ -37,25 +39,29 @@ _NOTHING_NEW = New(_ABSENT, _ABSENT, 0, None, Rotary(None, None, None, 0, 0, 0, 
 def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     if not (is_readable(problem.k) and is_readable(problem.v)):
         problem = appended(problem)  # the decode kernel reads copies of such caches
+    prefix = None
+    if problem.cache is not None and problem.cache.shared_prefix:
+        problem, prefix = _shared(problem, problem.cache.shared_prefix)
     q, new, facts = problem.q, _new(problem), gpu(problem.q.device)
     call, batch, rows = call_of(problem), problem.batch(), problem.rows_per_key_head
     tile = tiles.for_decoding(problem, rows)
-    lanes, most_blocks = call.key_heads * -(-rows // tile.block_m), -(-call.batch.rows_k // tile.block_n) + 1
+    row_tiles = -(-rows // tile.block_m)
+    lanes, most_blocks = call.key_heads * row_tiles, -(-call.batch.rows_k // tile.block_n) + 1
     if problem.cache is not None and problem.cache.num_splits:
-        count, teams = batch, Teams(1, min(problem.cache.num_splits, most_blocks), rows)
+        count, teams = batch, Teams(1, min(problem.cache.num_splits, most_blocks), row_tiles, rows)
     else:
         count = -(-batch // TEAM)
         size = -(-batch // count)
-        workers = (4 if facts is None else facts.processors) * tiles.RESIDENT // (count * lanes)
-        teams = Teams(size, max(min(workers, size * most_blocks), 1), rows)
+        workers = (4 if facts is None else facts.processors) * (tiles.RESIDENT_WARPS // tile.warps) // (count * lanes)
+        teams = Teams(size, max(min(workers, size * most_blocks), 1), row_tiles, rows)
 
-    early_start = facts is not None and facts.capability is not None and facts.capability >= (9, 0)
     variant = variant_of(
         problem,
         tile,
         problem.sinks,
         *_optional(new),
-        early_start=early_start,
+        None if prefix is None else prefix.lse_ptr,
+        early_start=has_early_start(q.device),
         team=32 if teams.sequences <= 32 else TEAM,
     )
     programs = count * teams.workers * lanes
@@ -63,10 +69,23 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     lse = q.new_empty(problem.lse_shape(), dtype=torch.float32)
     size = partials.workspace_bytes(programs if teams.workers > 1 else 0, min(rows, tile.block_m), variant.block_dv)
     memory = q.new_empty(size + 1, dtype=torch.uint8)
-    arguments = call, new, Results(strided(out), lse, problem.sinks), teams, Workspace(Aligned(memory))
+    arguments = call, new, Results(strided(out), lse, problem.sinks, prefix), teams, Workspace(Aligned(memory))
     runner = DECODE.launch(q.device, programs, arguments, variant)
     replay.note(replay.Launch(runner, programs, arguments, (out, lse, memory)))
     return trimmed(out, problem.v.shape[3]), lse
+
+
+def _shared(problem: Problem, length: int) -> tuple[Problem, Prefix]:
+    """(the call without the keys that each sequence has in the shared prefix, the result over that prefix)."""
+    q, call, new, batch = problem.q, call_of(problem), _new(problem), problem.batch()
+    queries = q.new_empty((1, batch * problem.rows_per_key_head, call.key_heads, call.q.dim), dtype=problem.out_dtype())
+    skipped = q.new_empty(batch, dtype=torch.int32)
+    variant = variant_of(problem, tiles.Tile(16, 16, 4, 1), *_optional(new), early_start=has_early_start(q.device))
+    programs, arguments = batch * (call.key_heads + 1), (call, new, strided(queries), length, skipped)
+    runner = SHARE.launch(q.device, programs, arguments, variant)
+    replay.note(replay.Launch(runner, programs, arguments, (queries, skipped)))
+    out, lse = dispatch.forward(problem.over_prefix(queries[..., : q.shape[-1]]))
+    return problem._replace(leftpad_k=skipped), Prefix(readable(out), lse)
 
 
 def appended(problem: Problem) -> Problem:

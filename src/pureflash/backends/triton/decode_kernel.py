@@ -14,13 +14,8 @@ from ..shared import compat, softmax
 from ..shared.band import query_band, span, visible, with_columns
 from ..shared.scores import altered
 from ..shared.sequences import Sequence, sequence_at
-from . import append_kernel, blocks, fp8, partials
-
-
-class Rows(NamedTuple):
-    tokens: tl.tensor
-    heads: tl.tensor
-    live: tl.tensor
+from . import append_kernel, blocks, fp8, partials, prefix_kernel
+from .rows import load_rows, rows_of
 
 
 class Stint(NamedTuple):
@@ -65,7 +60,7 @@ def _with_length(s, len_k):
 def _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C: tl.constexpr):
     """The totals are kept for each column, since adding them up takes an exchange between warps."""
     top, totals, acc = state
-    scores = fp8.products(q, k, gain, C)
+    scores = fp8.products(fp8.parted(q, call.k), k, gain, call.k, C)
     if C.scale_first:
         scores = altered(scores, call.how, sequence, rows.heads[:, None], rows.tokens[:, None], keys)[0]
     scores = tl.where(keep, scores, -float("inf"))
@@ -75,19 +70,18 @@ def _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C: tl.c
         totals = totals * shrink[:, None] + weights_in_first
     else:
         totals = totals * shrink[:, None] + weights
-    return top, totals, tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * shrink[:, None], input_precision=C.precision)
-
-
-@triton.jit
-def _rows(call, key_head, first, stop, COUNT: tl.constexpr):
-    group = call.heads // call.key_heads
-    numbers = first + tl.arange(0, COUNT)
-    return Rows(numbers // group, key_head * group + numbers % group, numbers < stop)
+    weights, sums = weights.to(q.dtype), ()
+    for i in tl.static_range(len(acc)):
+        part = tl.dot(weights, v[i].to(q.dtype), acc[i] * shrink[:, None], input_precision=C.precision)
+        sums = sums + (part,)  # type: ignore[assignment]
+    return top, totals, sums
 
 
 @triton.jit
 def _finish(result, lse, rows, call, sequence, results):
     out = results.out
+    if results.prefix is not None:
+        result, lse = prefix_kernel.merged(result, lse, results.prefix, call, sequence, rows)
     if results.sinks_ptr is not None:
         share, _, lse = softmax.two_shares(lse, tl.load(results.sinks_ptr + rows.heads, rows.live, 0.0))
         result *= share[:, None]
@@ -101,17 +95,14 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
     """(out, lse) over the blocks [first, stop) of a sequence."""
     sequence, pages = _with_length(cached, band.columns), call.batch.pages
     scale = tl.full([], 1.0, tl.float32) if C.scale_first else call.how.scale
-    positions = append_kernel.first_position(new.rotary, cached) + rows.tokens * new.rotary.step
-    q = append_kernel.load_turned(
-        call.q, cached.index, rows.heads, cached.start_q + rows.tokens, rows.live, new.rotary, positions, C.block_d
-    )
-    q, gain = fp8.queries(q, call, cached, key_head)
+    q, gain = fp8.queries(load_rows(call, new.rotary, cached, rows, C), call, cached, key_head)
     top = tl.full([C.block_m], -float("inf"), tl.float32)
-    state = top, tl.zeros([C.block_m, C.block_n], tl.float32), tl.zeros([C.block_m, C.block_dv], tl.float32)
+    acc = fp8.parted(tl.zeros([C.block_m, C.block_dv], tl.float32), call.v)
+    state = top, tl.zeros([C.block_m, C.block_n], tl.float32), acc
     for block in range(first, tl.minimum(stop, seen.stop)):
         keys = block * C.block_n + tl.arange(0, C.block_n)[None, :]
-        k = blocks.load_keys(call.k, pages, cached, key_head, block * C.block_n, C.block_d, True, C)
-        v = blocks.load_keys(call.v, pages, cached, key_head, block * C.block_n, C.block_dv, True, C)
+        k = fp8.load_parts(call.k, pages, cached, key_head, block * C.block_n, C.block_d, C)
+        v = fp8.load_parts(call.v, pages, cached, key_head, block * C.block_n, C.block_dv, C)
         keep = visible(band, rows.tokens[:, None], 0, keys) & (keys < cached.len_k)
         state = _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C)
     if new.k.ptr is not None:  # noqa: SIM102, one test is for the compiler and one for the device
@@ -125,22 +116,24 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
                 append_kernel.store_new(call.k, k, fresh.count, pages, cached, key_head, row, keeps, blocks.ALIGNED, C)
                 append_kernel.store_new(call.v, v, fresh.count, pages, cached, key_head, row, keeps, blocks.ALIGNED, C)
                 keep = visible(band, rows.tokens[:, None], 0, keys) & fits
-                state = _fold(
-                    state, q, gain, k, tl.where(fits, v.to(q.dtype), 0.0), keep, keys, call, sequence, rows, scale, C
-                )
+                k, v = fp8.parted(k.to(q.dtype), call.k), fp8.parted(tl.where(fits, v.to(q.dtype), 0.0), call.v)
+                state = _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C)
     top, totals, acc = state
     norm, lse = softmax.conclude(top, tl.sum(totals, 1), scale)
-    return acc * fp8.descaled(norm, call.descales.v, cached, key_head)[:, None], lse
+    return fp8.joined(acc) * fp8.descaled(norm, call.descales.v, cached, key_head)[:, None], lse
 
 
 @triton.jit
 def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexpr):
     """Does this program's part of a sequence, whose units start at `before`. Returns where they end."""
-    key_head, first_row, stop_row, worker, _, share, one_each, stretch, begin, end = stint
+    key_head, first_row, planned_rows, worker, _, share, one_each, stretch, begin, end = stint
+    if call.batch.cu_seqlens_q is None:
+        planned_rows = call.heads // call.key_heads * call.batch.rows_q
+        stop_row = planned_rows
+    else:
+        stop_row = tl.minimum(planned_rows, call.heads // call.key_heads * sequence_at(call.batch, index).len_q)
+    rows = rows_of(call, key_head, first_row, stop_row, C.block_m)
     cached, band, seen, count = _extent(call, new, index, C)
-    if call.batch.cu_seqlens_q is not None:
-        stop_row = tl.minimum(stop_row, call.heads // call.key_heads * cached.len_q)
-    rows = _rows(call, key_head, first_row, stop_row, C.block_m)
     units = _units(count, share, one_each)
     size, spare = count // units, count % units  # the first `spare` units have a block more
     low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
@@ -155,7 +148,7 @@ def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexp
     else:
         first_worker = before // stretch
         part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
-        live_rows = tl.minimum(stint.planned_rows, C.block_m)
+        live_rows = tl.minimum(planned_rows, C.block_m)
         number = stint.first_record + first_worker
         records = partials.records_from(workspace, number, live_rows, C.block_dv)
         partials.store(records, part, tl.arange(0, C.block_m), result, lse)
@@ -167,7 +160,7 @@ def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexp
                 some = row + tl.arange(0, C.warps)
                 some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
                 if final:
-                    some_rows = _rows(call, key_head, first_row + row, stop_row, C.warps)
+                    some_rows = rows_of(call, key_head, first_row + row, stop_row, C.warps)
                     _finish(some_out, some_lse, some_rows, call, cached, results)
                 else:
                     tl.debug_barrier()  # the record is one of those just read
@@ -184,7 +177,7 @@ def _unplanned(call, new, results, planned_rows, C: tl.constexpr):
         cached, band, seen, count = _extent(call, new, index, C)
         stop_row = call.heads // call.key_heads * cached.len_q
         for row in range(tl.where(index == cached.index, planned_rows, 0), stop_row, C.block_m):
-            rows = _rows(call, key_head, row, stop_row, C.block_m)
+            rows = rows_of(call, key_head, row, stop_row, C.block_m)
             result, lse = _attend(
                 call, new, cached, band, seen, seen.first, seen.first + count, key_head, rows, False, C
             )
@@ -194,7 +187,7 @@ def _unplanned(call, new, results, planned_rows, C: tl.constexpr):
 @triton.jit
 def portable_decode(call, new, results, teams, workspace, C: tl.constexpr):
     # Neighbouring programs take the key heads of the same tokens, which are neighbours in memory.
-    lanes = call.key_heads * tl.cdiv(teams.rows, C.block_m)
+    lanes = call.key_heads * teams.row_tiles
     lane, member = tl.program_id(0) % lanes, tl.program_id(0) // lanes
     key_head, first_row = lane % call.key_heads, lane // call.key_heads * C.block_m
     team, worker = member // teams.workers, member % teams.workers

@@ -30,7 +30,7 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
         for n in range(blocks.count_blocks(seen, EDGE)):
             first_key = blocks.nth_block(seen, n, EDGE) * C.block_n
             k = blocks.load_keys(call.k, call.batch.pages, sequence, key_head, first_key, C.block_d, EDGE, C)
-            scores = fp8.products(q, k, gain, C)
+            scores = fp8.products((q,), (k,), gain, call.k, C)
             if C.scale_first:
                 scores = altered(scores, call.how, sequence, head, rows[:, None], first_key + offsets)[0]
             if EDGE:

@@ -8,9 +8,17 @@ import triton
 import triton.language as tl
 
 from ...problem import FP8_MAX
+from ..devices import interpreting
 from ..shared.softmax import EXPONENT_BITS
+from . import blocks
+from .arguments import Strided
 
 LARGEST = tl.constexpr(FP8_MAX)
+INTERPRETED = tl.constexpr(interpreting())
+_OF_PAIRS = (
+    "{.reg .b32 t; .reg .b16 even, odd; prmt.b32 t, $1, 0, 0x3120; mov.b32 {even, odd}, t; cvt.rn.f16x2.e4m3x2 $0, "
+)
+EVEN_OF_PAIRS, ODD_OF_PAIRS = tl.constexpr(_OF_PAIRS + "even;}"), tl.constexpr(_OF_PAIRS + "odd;}")
 
 
 @triton.jit
@@ -46,9 +54,12 @@ def queries(q, call, sequence, key_head):
 
 
 @triton.jit
-def products(q, k, gain, C: tl.constexpr):
-    result = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision=C.precision)
-    if k.dtype.is_fp8():
+def products(q, k, gain, cache, C: tl.constexpr):
+    """q and k are tuples of parts."""
+    result = tl.dot(q[0], tl.trans(k[0].to(q[0].dtype)), input_precision=C.precision)
+    if len(q) == 2:
+        result = tl.dot(q[1], tl.trans(k[1].to(q[1].dtype)), result, input_precision=C.precision)
+    if cache.ptr.dtype.element_ty.is_fp8():
         result *= gain[:, None]
     return result
 
@@ -61,4 +72,48 @@ def stored(block, source, cache, descale, sequence, key_head):
         if descale is not None and not source.ptr.dtype.element_ty.is_fp8():
             wide = tl.math.div_rn(wide, factor(descale, sequence.index, key_head))
         block = tl.clamp(wide, -LARGEST, LARGEST, tl.PropagateNan.ALL).to(cache.ptr.dtype.element_ty)
+    return block
+
+
+# Eight-bit numbers can be transposed on their way out of shared memory only one by one, which would take the decode
+# kernel longer than reading them. So it reads FP8 as pairs of channels, and multiplies the even and the odd channels
+# apart. Its operands and sums are tuples of those two parts, or for other types of the whole.
+
+
+@triton.jit
+def _channel(pairs, ODD: tl.constexpr):
+    if INTERPRETED:
+        part = (pairs >> 8 * ODD).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:  # the same, in a quarter of the instructions
+        part = tl.inline_asm_elementwise(ODD_OF_PAIRS if ODD else EVEN_OF_PAIRS, "=r,r", [pairs], tl.float16, True, 2)
+    return part
+
+
+@triton.jit
+def load_parts(x, pages, sequence, head, first, WIDTH: tl.constexpr, C: tl.constexpr):
+    if x.ptr.dtype.element_ty.is_fp8():
+        source = Strided(x.ptr.to(tl.pointer_type(tl.uint16)), x.outer >> 1, x.row >> 1, x.head >> 1, x.dim >> 1)
+        pairs = blocks.load_keys(source, pages, sequence, head, first, WIDTH // 2, True, C)
+        parts = _channel(pairs, 0), _channel(pairs, 1)
+    else:
+        parts = (blocks.load_keys(x, pages, sequence, head, first, WIDTH, True, C),)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def parted(block, cache):
+    if cache.ptr.dtype.element_ty.is_fp8():
+        even, odd = block.reshape(block.shape[0], block.shape[1] // 2, 2).split()
+        parts = even, odd
+    else:
+        parts = (block,)  # type: ignore[assignment]
+    return parts
+
+
+@triton.jit
+def joined(parts):
+    if len(parts) == 2:
+        block = tl.interleave(parts[0], parts[1])
+    else:
+        block = parts[0]
     return block

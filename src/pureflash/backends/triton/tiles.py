@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from ...problem import Problem
+from ...problem import FP8, Problem
 from ..devices import gpu
 from ..shared.operands import block_dim
 
-RESIDENT = 2  # programs of the decode kernel that a processor holds at once
+RESIDENT_WARPS = 8  # of the decode kernel, which fill the registers of a processor
 
 
 class Tile(NamedTuple):
@@ -81,7 +81,14 @@ def for_decoding(problem: Problem, rows: int) -> Tile:
         return Tile(block_m, block_n, 4, 1)
     if facts.capability == (9, 0):
         # The load of the page numbers takes two stages of its own.
-        return Tile(block_m, block_n, 4, 3 if problem.block_table is None else 5)
+        stages = 3 if problem.block_table is None else 5
+        fixed = problem.cache is not None and problem.cache.num_splits > 0  # then no bit may depend on the batch
+        unsplit = not fixed and problem.batch() * problem.k.shape[-2] >= 3.5 * facts.processors
+        if problem.k.dtype == FP8 and unsplit and block_m == 16 and row_bytes <= 256:
+            # FP8 leaves half the time for a key. Smaller programs lose less of it at barriers, but merge slowly,
+            # so they need nearly a sequence's head each.
+            return Tile(block_m, 4096 // width, 2, stages)
+        return Tile(block_m, block_n, 4, stages)
     return Tile(block_m, block_n, 4, 2)
 
 
