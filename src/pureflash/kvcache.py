@@ -36,16 +36,23 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     s_aux: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    shared_prefix_len: int = 0,
 ) -> Any:
     """Attention of q (B, Sq, H, D) over the first `cache_seqlens` keys of each sequence in a cache.
 
     The caches are (rows, length, Hk, D), or with `block_table` (B, pages) they are (N, page size, Hk, D). k and v
     (B, n, Hk, D) are stored in place after those keys, and attended too. A sequence whose length or whole table is -1
     is padding: it gives zeros and stores nothing. Returns out, or (out, lse) with `return_softmax_lse`.
+
+    FP8 caches are multiplied by `k_descale` and `v_descale` (B, Hk), and new keys and values are quantised by them.
+    `shared_prefix_len` is a hint that so many leading keys are in the same pages for all sequences.
     """
     lengths = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *lengths, s_aux, None, None, alibi_slopes
-    out, lse, *_ = attend(tensors, (softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits))
+    tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *lengths, s_aux, k_descale, v_descale, alibi_slopes
+    settings = softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits, shared_prefix_len
+    out, lse, *_ = attend(tensors, settings)
     return (out, conventions.marked(lse)) if return_softmax_lse else out
 
 

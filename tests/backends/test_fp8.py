@@ -14,6 +14,8 @@ BF16 = torch.bfloat16
 NAMED = {
     "one token": CacheCase(fp8="cache"),
     "pages": CacheCase((700, -1, 255, 0), fp8="cache", page=16, dim=128, queries=2, new=2),
+    "many sequences": CacheCase((70, 5, -1, 200) * 15, fp8="cache", page=16, dim=128, heads=8, key_heads=8),
+    "speculation": CacheCase((300, 9), fp8="cache", queries=9, new=9, heads=8, key_heads=1),
     "splits": CacheCase((900, 0), fp8="cache", splits=5),
     "rotary, softcap and sinks": CacheCase(fp8="cache", rotary=32, softcap=5.0, sinks=True, dim=48, dim_v=32),
     "prefill": CacheCase((150, -1, 0), fp8="cache", queries=140, new=140, page=16),
@@ -40,6 +42,8 @@ def exact_conversions(monkeypatch, target):
 
 @pytest.mark.parametrize("name", NAMED)
 def test_named_case(target, name):
+    if target.interpreted and name == "many sequences":
+        pytest.skip("it is for a tile that only a GPU gets")
     for dtype in (BF16, torch.float16, torch.float32) if name == "one token" else (BF16,):
         cache_cases.check(NAMED[name], target.backend, dtype, target.device)
 
@@ -125,3 +129,10 @@ def test_a_step_compiles_into_one_graph(target):
         step = torch.compile(fa3.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")
         assert torch.equal(step(**inputs.arguments | caches), expected)
     assert all(torch.equal(x.view(torch.uint8), same.arguments[name].view(torch.uint8)) for name, x in caches.items())
+
+
+@pytest.mark.parametrize("differs", ["k_descale", "v_descale"])
+def test_a_prefix_is_shared_only_under_the_same_descales(target, differs):
+    inputs = CacheInputs(CacheCase((200, 128, 150), page=16, prefix=128, fp8="cache"), BF16, target.device)
+    inputs.arguments[differs][1, 1] *= 2
+    cache_cases.check_inputs(inputs, target.backend, BF16, target.device)

@@ -34,7 +34,8 @@ SIGNATURES = {
     "flash_attn_varlen_kvpacked_func": f"q kv {CU_MAX} {TAIL} {OURS}",
     "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
     "cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False window_size=(-1,-1) "
-    "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False s_aux=None",
+    "softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False s_aux=None "
+    "k_descale=None v_descale=None shared_prefix_len=0",
     "_flash_attn_forward": f"q k v {MID} return_softmax",
     "_flash_attn_varlen_forward": f"q k v {CU_MAX} dropout_p softmax_scale causal window_size_left=-1 "
     "window_size_right=-1 softcap=0.0 alibi_slopes=None return_softmax=False block_table=None leftpad_k=None "

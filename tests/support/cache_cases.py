@@ -1,5 +1,6 @@
 """A call on a KV cache described by its sizes and options, and the check of a backend against the oracle on it."""
 
+import contextlib
 import dataclasses
 import random
 from unittest import mock
@@ -41,10 +42,18 @@ class CacheCase:
     max_queries: int | None = None
     rotary_shift: int = 0  # of the positions, from the slots
     fa3: bool = False
+    prefix: int = 0  # the hint; sequences of that length share the first one's pages
+    strangers: tuple = ()  # sequences that have their own last page of the prefix all the same
 
     @property
     def is_fa3(self):
-        return self.fa3 or self.fp8 or self.chunk or self.rotary_shift or any(map(_is_ragged, (self.queries, self.new)))
+        return (
+            self.fa3
+            or self.fp8 == "all"
+            or self.chunk
+            or self.rotary_shift
+            or any(map(_is_ragged, (self.queries, self.new)))
+        )
 
     def each(self, count):
         return list(count) if _is_ragged(count) else [count] * len(self.lengths)
@@ -72,7 +81,8 @@ class CacheInputs:
             return x.to(FP8) if case.fp8 == "all" else x
 
         def descale():
-            return (normal(batch, case.key_heads).float() * 0.3).exp() * (1 if case.fp8 == "all" else 0.02)
+            factors = (normal(1 if case.prefix else batch, case.key_heads).float() * 0.3).exp().expand(batch, -1)
+            return factors * (1 if case.fp8 == "all" else 0.02)
 
         batch, dims = len(case.lengths), (case.dim, case.dim_v or case.dim)
         longest = max(case.lengths) + max(self.new) + max(self.queries)
@@ -90,6 +100,9 @@ class CacheInputs:
                 pool[self.slots(b, self.pads[b], length)] = normal(length - self.pads[b], *pool.shape[2:])
             if case.page:
                 self.table[b, 0 if length < 0 else max(-(-(length + self.new[b]) // size), 1) :] = -1
+            if length >= case.prefix > 0 and case.lengths[0] >= case.prefix:
+                shared = case.prefix // size - (b in case.strangers)
+                self.table[b, :shared] = self.table[0, :shared]
         if case.fp8:
             self.pool = oracle.quantise(pool, 1 if case.fp8 == "all" else 0.02)
         angles = normal(size * width + case.rotary_shift, case.rotary // 2).float()
@@ -115,6 +128,8 @@ class CacheInputs:
         }
         if case.fp8:
             self.arguments |= {"k_descale": descale(), "v_descale": descale()}
+        if case.prefix:
+            self.arguments["shared_prefix_len"] = case.prefix
         if case.is_fa3:
             del self.arguments["alibi_slopes"]
             self.arguments |= {
@@ -195,7 +210,7 @@ def check_inputs(inputs, backend, dtype, device):
     case, pool = inputs.case, inputs.expected_pool()
     before = {n: x.double() + 0 for n, x in inputs.arguments.items() if torch.is_tensor(x) and "_cache" not in n}
     dirty_memory(device)
-    with pureflash.backend(backend):
+    with pureflash.backend(backend) if backend else contextlib.nullcontext():
         out, lse, *_ = inputs.call(return_softmax_lse=True)
     assert out.dtype == dtype and all(torch.equal(inputs.arguments[name].double(), x) for name, x in before.items())
     rtol, atol = (torch.finfo(inputs.pool.dtype).eps, 2**-9 if case.fp8 else 1e-6) if case.rotary else (0, 0)

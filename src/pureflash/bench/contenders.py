@@ -29,17 +29,25 @@ def calling(function: Callable[..., Any]) -> Contender:
     return prepare
 
 
-def lineup(device: torch.device) -> dict[str, Contender]:
-    """Ours first, then the baseline."""
+def lineup(device: torch.device, paged: bool = False) -> dict[str, Contender]:
+    """Ours first, then the baseline. With `paged`, those that read pages through a table."""
+    if paged:
+        ours = {OURS: _ours, "pureflash-no-hint": calling(kvcache.flash_attn_with_kvcache)}
+        peers = {
+            "fa2": _paged(_fa2, "flash_attn_with_kvcache", "cache_seqlens", "block_table"),
+            "fa3": _paged(_fa3, "flash_attn_with_kvcache", "cache_seqlens", "page_table"),
+            "fa4": _paged(_fa4, "flash_attn_varlen_func", "seqused_k", "page_table"),
+        }
+        return ours | peers if device.type == "cuda" else ours
     if device.type != "cuda":
         return {OURS: _ours, "torch-sdpa": _sdpa}
     return {
         OURS: _ours,
         "torch-fa2": calling(_torch_fa2),
         "torch-cudnn": calling(_torch_cudnn),
-        "fa2": _from_module(lambda: _peer("flash_attn")),
-        "fa3": _from_module(lambda: _peer("flash_attn_interface", "fa3_fwd_interface")),
-        "fa4": _from_module(lambda: _peer("flash_attn.cute"), no_limit=None),
+        "fa2": _from_module(_fa2),
+        "fa3": _from_module(_fa3),
+        "fa4": _from_module(_fa4, no_limit=None),
     }
 
 
@@ -90,6 +98,21 @@ def _peer(*names: str) -> ModuleType:
         if function is not None and function.__module__.partition(".")[0] != OURS:  # not our stand-in for it
             return module
     raise ModuleNotFoundError("not installed")
+
+
+_fa2 = functools.partial(_peer, "flash_attn")
+_fa3 = functools.partial(_peer, "flash_attn_interface", "fa3_fwd_interface")
+_fa4 = functools.partial(_peer, "flash_attn.cute")
+
+
+def _paged(load: Callable[[], ModuleType], function: str, lengths: str, table: str) -> Contender:
+    """With the peer's names for its function and those two arguments."""
+
+    def prepare(workload: Workload, inputs: Inputs) -> Timed:
+        options = {lengths: inputs.options["cache_seqlens"], table: inputs.options["block_table"]}
+        return calling(getattr(load(), function))(workload, inputs._replace(options=options))
+
+    return prepare
 
 
 def _torch_fa2(

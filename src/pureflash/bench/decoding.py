@@ -1,6 +1,7 @@
 """A decode step as a workload. Ours reads shuffled pages, and the peers read a contiguous cache."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -21,8 +22,13 @@ class DecodeStep(Workload):
         return None
 
     @property
+    def keys(self) -> int:
+        """That must be read."""
+        return sum(self.lengths)
+
+    @property
     def bytes(self) -> float:
-        return 2 * sum(self.lengths) * self.key_heads * self.dim * self.dtype.itemsize
+        return 2 * self.keys * self.key_heads * self.dim * self.dtype.itemsize
 
     def inputs(self, device: torch.device) -> Inputs:
         generator, batch = torch.Generator(device).manual_seed(0), len(self.lengths)
@@ -38,12 +44,16 @@ class DecodeStep(Workload):
     def expected(self, inputs: Inputs) -> list[Tensor]:
         # A key head's queries are taken as rows, which spares the reference a copy of the cache for each.
         queries = inputs.q.view(-1, self.key_heads, self.heads // self.key_heads, self.dim).transpose(1, 2)
-        keys, values = (x.flatten(0, -3).split(list(self.lengths)) for x in (inputs.k, inputs.v))
+        keys, values = self.sequences(inputs, inputs.k), self.sequences(inputs, inputs.v)
         outs = [
             plain_attention(q.float(), k.float(), v.float(), None)
             for q, k, v in zip(queries, keys, values, strict=True)
         ]
         return [torch.stack(outs).transpose(1, 2).reshape(inputs.q.shape).to(self.dtype)]
+
+    def sequences(self, inputs: Inputs, cache: Tensor) -> Iterable[Tensor]:
+        """Each one's keys or values."""
+        return cache.flatten(0, -3).split(list(self.lengths))
 
     def paged(self, inputs: Inputs) -> Inputs:
         """As the arguments of `flash_attn_with_kvcache`. The lengths are whole pages."""

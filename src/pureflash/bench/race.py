@@ -38,7 +38,7 @@ def run(
         if contenders or profile:
             raise InputError("the batching suite times whole models, so it takes no contenders and has no profile")
         return batching.run(place, quick, only)
-    field = lineup(place)
+    field = lineup(place, paged=suite == "prefix")
     for name, function in (contenders or {}).items():
         if name in field or not callable(function):
             raise InputError(f"contender {name!r} must be a function, with a name other than {', '.join(field)}")

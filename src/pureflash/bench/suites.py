@@ -8,6 +8,8 @@ from dataclasses import replace
 import torch
 
 from .decoding import DecodeStep
+from .quantised import Fp8Step
+from .sharing import SharedStep
 from .workloads import Workload
 
 
@@ -73,8 +75,22 @@ def decode(device: torch.device, quick: bool) -> Iterator[Workload]:
     for (lengths, heads, key_heads), page in itertools.product(
         shapes[:3] if device.type == "cpu" else shapes, (16, 256)
     ):
-        step = DecodeStep("", lengths, heads, key_heads, 128, _dtype(device), page=page)
-        yield replace(step, name=f"decode{_named(step).name.removeprefix('fwd')}_page{page}")
+        yield _named_step("decode", DecodeStep("", lengths, heads, key_heads, 128, _dtype(device), page=page))
+
+
+def fp8(device: torch.device, quick: bool) -> Iterator[Workload]:
+    """Decode steps from 4 MB to 537 MB of FP8."""
+    shapes = [((1024,) * 2, 16), ((2048,) * 8, 16), ((32768,), 32), ((4096,) * 64, 32), ((1024,) * 256, 64)]
+    for (lengths, heads), page in itertools.product(shapes[:2] if device.type == "cpu" else shapes, (16, 256)):
+        yield _named_step("fp8", Fp8Step("", lengths, heads, 8, 128, _dtype(device), page=page))
+
+
+def prefix(device: torch.device, quick: bool) -> Iterator[Workload]:
+    """Each sequence has 256 keys of its own after the shared ones."""
+    shapes = [(8, 1024), (32, 2048)] if device.type == "cpu" else [(8, 16384), (64, 2048), (64, 16384), (256, 8192)]
+    for (batch, shared), page in itertools.product(shapes, (16, 256)):
+        step = SharedStep("", (shared + 256,) * batch, 32, 8, 128, _dtype(device), page=page, prefix=shared)
+        yield _named_step(f"prefix{shared}", step)
 
 
 WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
@@ -83,12 +99,18 @@ WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
     "backward": backward,
     "ragged": ragged,
     "decode": decode,
+    "fp8": fp8,
+    "prefix": prefix,
 }
 SUITES = (*WORKLOADS, "batching")
 
 
 def _dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def _named_step(kind: str, step: DecodeStep) -> Workload:
+    return replace(step, name=f"{kind}{_named(step).name.removeprefix('fwd')}_page{step.page}")
 
 
 def _named(w: Workload) -> Workload:
