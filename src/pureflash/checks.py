@@ -43,6 +43,7 @@ def describe(
     cached: bool = False,
     chunk: int = 0,
     descales: Descales | None = None,
+    anchored: bool = False,
 ) -> Problem:
     """Checks a call. With dropout, the caller adds the `rng_state`.
 
@@ -60,6 +61,10 @@ def describe(
         raise InputError(f"dropout_p is {dropout_p}; it must be at least 0 and below 1")
     if dropout_p > 0 and softcap > 0:
         raise InputError(f"dropout_p is {dropout_p} and softcap is {softcap}; as in FlashAttention, pass only one")
+    if anchored and q.dtype != torch.bfloat16:
+        raise InputError(f"q is {q.dtype}; fast_softmax is for bfloat16, whose range its weights need")
+    if anchored and torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+        raise InputError("fast_softmax is for inference, and q, k or v requires grad; call it under torch.no_grad()")
 
     cu_q, cu_k, seqused, leftpad, table = (None,) * 5 if packing is None else _indices(packing, q, cached)
     batch = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
@@ -84,6 +89,7 @@ def describe(
         softcap,
         dropout_p,
         bool(deterministic),
+        bool(anchored),
         forced.backend,
     )
 

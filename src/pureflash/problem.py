@@ -68,6 +68,7 @@ class Problem(NamedTuple):
     softcap: float
     dropout_p: float
     deterministic: bool
+    anchored: bool  # the softmax may keep an early maximum in place of the true one
     backend: str  # the forced one, or ""
     cache: Cache | None = None
 

@@ -59,14 +59,32 @@ def test_schedules(batch, len_q, len_k, heads, dim, window):
         ),
         packed([(300, 2000), (1, 700), (200, 200)], heads=32, key_heads=8, dim=128, causal=True, page=16),
         dense(900, 900, heads=16, key_heads=4, dim=256, causal=True),
+        dense(700, 1500, heads=24, key_heads=24, dim=128, window=(200, 70), deterministic=True),
+        dense(1500, 700, heads=24, key_heads=24, window=(200, 0)),
+        dense(600, 600, batch=9, heads=28, key_heads=4, dim=96, causal=True),
+        dense(2100, 2100, batch=1, heads=6, key_heads=1, dim=128),
+        packed([(n, n + 9) for n in (900, 8, 0, 700, 193)], heads=16, key_heads=8, dim=192, dim_v=128, causal=True),
+        packed([(n, n) for n in (900, 8, 0, 700, 193)], heads=16, key_heads=2, causal=True, chunk=300),
     ],
-    ids=["dense", "causal", "ragged", "paged", "head size 256"],
+    ids=[
+        "dense",
+        "causal",
+        "ragged",
+        "paged",
+        "wide",
+        "ordered",
+        "unseen rows",
+        "seven",
+        "one key head",
+        "192",
+        "chunks",
+    ],
 )
 def test_both_passes_over_many_tiles(case):
     check(case, "hopper", torch.bfloat16, "cuda")
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 def test_200_repeats_of_a_ragged_batch_have_the_same_bits(dim):
     lengths = [1500, 8, 700, 193, 64, 2100, 1, 400]
     leaves = [x.requires_grad_() for x in random_on_gpu(*[(sum(lengths), heads, dim) for heads in (16, 4, 4)])]
@@ -81,6 +99,37 @@ def test_200_repeats_of_a_ragged_batch_have_the_same_bits(dim):
     for deterministic in (True, False):
         first = run(deterministic)
         assert all(torch.equal(a, b) for _ in range(200) for a, b in zip(run(deterministic), first, strict=True))
+
+
+@pytest.mark.parametrize("offsets", [(0, 900, 100, 1000), (0, 1000, 0, 1000), (700, 0, 900, 300)])
+def test_offsets_that_decrease_leave_no_tile_waiting(offsets):
+    x = random_on_gpu((1000, 2, 64))[0].requires_grad_()
+    wild, tame = torch.tensor(offsets, dtype=torch.int32, device="cuda"), cumulative([300, 300, 400], "cuda")
+    for cu_seqlens_q in (wild, tame):
+        out = pureflash.flash_attn_varlen_func(x, x, x, cu_seqlens_q, wild, 1000, 1000, deterministic=True)
+        (gradient,) = torch.autograd.grad(out, x, out)
+        assert gradient.cpu().shape == x.shape  # the copy waits for the kernel
+
+
+def test_backward_passes_on_two_streams_and_in_a_graph():
+    """Their programs wait for one another, and may get only some of the processors."""
+    leaves = [x.requires_grad_() for x in random_on_gpu(*[(2, 4096, 8, 128)] * 3)]
+
+    def gradients():
+        out = pureflash.flash_attn_func(*leaves, causal=True, deterministic=True)
+        return torch.autograd.grad(out, leaves, out)
+
+    streams, graph, results = [torch.cuda.Stream() for _ in range(2)], torch.cuda.CUDAGraph(), []
+    torch.cuda.synchronize()
+    for stream in streams * 10:
+        with torch.cuda.stream(stream):
+            results.append(gradients())
+    with torch.cuda.graph(graph):
+        results.append(gradients())
+    for _ in range(3):
+        graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -40,12 +40,12 @@ class Case:
     @property
     def suits_hopper(self):
         paging = not self.page or not (self.page % 8 or self.leftpad or self.dim % 8)
-        plain = not (self.mask or self.dropout or self.chunk) and paging
+        plain = not (self.mask or self.dropout) and paging
         return plain and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
 
     @property
     def suits_hopper_backward(self):
-        return max(self.dim, self.dim_v or 0) <= 128 and not (self.unused_keys or self.leftpad)
+        return not (self.unused_keys or self.leftpad or self.chunk)
 
 
 def cumulative(lengths, device):

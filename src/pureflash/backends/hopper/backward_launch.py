@@ -5,76 +5,126 @@ import functools
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ...problem import Gradients, Problem, Upstream
 from ..devices import gpu
 from ..shared.launch import Aligned, Bytes, Kernel
-from ..shared.operands import aligned, block_dim, described, trimmed
-from ..shared.sequences import count_tiles
+from ..shared.operands import Described, aligned, block_dim, described
+from ..shared.scores import Alterations
+from ..shared.sequences import Batch, count_tiles
 from ..shared.tickets import Workspace
 from ..triton import host as portable
 from ..triton.arguments import call_of, strided, variant_of
 from ..triton.tiles import Tile
-from . import boxes, schedule, workspace
-from .backward_kernel import KEYS, Shape, Sums, hopper_backward
-from .backward_rows import TILE, rows_after, rows_before
+from . import backward_sums, boxes, products, schedule, workspace
+from .backward_kernel import Rows, hopper_backward
+from .backward_rows import rows_before
+from .backward_tasks import Shape
 
-BEFORE, BACKWARD, AFTER = Kernel(rows_before), Kernel(hopper_backward), Kernel(rows_after)
+BEFORE, BACKWARD = Kernel(rows_before), Kernel(hopper_backward)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
+    dim: int
+    dim_v: int
     block_d: int
+    block_dv: int
     block_m: int
-    stages: int
+    block_n: int
     packed: bool
+    apart: bool
+    flipped: bool
+
+    @property
+    def has_dq(self) -> bool:
+        return not (self.apart or self.flipped)
 
     def options(self) -> dict[str, Any]:
         return {"num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
-        rows, keys = (boxes.block_shape(n, self.block_d, self.packed) for n in (self.block_m, KEYS.value))
-        return rows, keys, keys, rows, (2 * self.block_m,)
+        m, n, d, e = self.block_m, self.block_n, self.block_d, self.block_dv
+        sizes = (m, d), (n, d), (n, e), (m, e), (64, d), (64, e), (64, 64)
+        q, k, v, dout, dk, dv, dq = (boxes.block_shape(*size, self.packed) for size in sizes)
+        return q, k, v, dout, (2 * m,), dk, dv, *[backward_sums.BOX, dq] * self.has_dq
 
 
 @functools.cache
-def _variant(block_d: int, packed: bool, *signature: Any) -> Variant:
-    """`signature` tells apart calls whose arguments differ in type, or in which are absent."""
-    return Variant(block_d, TILE.value // block_d, 2, packed)
+def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, dtype: torch.dtype, *alterations: bool) -> Variant:
+    dim, dim_v = products.width(dim), products.width(dim_v)
+    widest = max(dim, dim_v)
+    dim = max(dim, 96) if widest > 64 else dim  # each warpgroup needs some channels of dq
+    apart = widest > 128 and not flipped
+    blocks = block_dim(dim, 64), block_dim(dim_v, 64), 128 if widest == 64 else 64, 64 if apart else 128
+    return Variant(dim, dim_v, *blocks, packed, apart, flipped)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
-    """With `deterministic`, dq comes from the portable kernel, which needs no atomics."""
     q, k, v, dout = (aligned(x) for x in (*problem[:3], upstream.dout))
-    call, device, packed = call_of(problem._replace(q=q, k=k, v=v)), q.device, problem.cu_seqlens_q is not None
-    absent = problem.deterministic, call.how.softcap is None, call.how.slopes.ptr is None
-    variant = _variant(block_dim(max(call.q.dim, call.v.dim), 64), packed, q.dtype, absent)
-    row_tiles = count_tiles(call.batch, call.batch.rows_q, variant.block_m)
-    programs, row_tile = call.heads * row_tiles, Tile(variant.block_m, 16, 4, 1)
+    call, packed = call_of(problem._replace(q=q, k=k, v=v)), problem.cu_seqlens_q is not None
+    signature = q.dtype, problem.softcap > 0, problem.alibi_slopes is not None
+    variant, batch = _variant(call.q.dim, call.v.dim, packed, False, *signature), call.batch
+    row_tiles = count_tiles(batch, batch.rows_q, variant.block_m)
+    blocks = call.heads * row_tiles
 
-    terms = q.new_empty(programs * 2 * variant.block_m, dtype=torch.float32)
-    sums = Sums(
-        Aligned(terms), None if problem.deterministic else Aligned(terms.new_empty(programs + 1, TILE.value)[1:])
-    )
+    dq, terms = q.new_empty(q.shape), q.new_empty(blocks * 2 * variant.block_m, dtype=torch.float32)
+    buffers = Rows(Aligned(terms), q.new_empty(blocks, dtype=torch.int32))
     rows = portable.row_arguments(upstream._replace(dout=dout))
-    BEFORE.launch(device, programs, (call, *rows, sums), variant_of(problem, row_tile, upstream.dlse, sums.dq_ptr))
+    before = variant_of(problem, Tile(variant.block_m, 16, 4, 1), upstream.dlse)
+    BEFORE.launch(q.device, blocks, (call, *rows, strided(dq), buffers), before)
 
-    dk, dv, group = k.new_empty(k.shape), v.new_empty(v.shape), call.heads // call.key_heads
-    heads = call.key_heads * (1 if packed else call.batch.size)
-    tiles = count_tiles(call.batch, call.batch.rows_k, KEYS.value) if packed else -(-call.batch.rows_k // KEYS.value)
-    even = not packed and problem.window_left < 0 and problem.window_right < 0
-    head_bytes = 1 if packed else 8 * call.batch.rows_q * group * variant.block_d
-    workers, plan = schedule.plan(heads, tiles, 0, even, head_bytes, gpu(device).processors)  # type: ignore[union-attr]
-    counter = q.new_empty(workspace.size(0, 0), dtype=torch.uint8)
-    sources = *map(boxes.flat if packed else described, (q, k, v, dout)), (terms, terms.data_ptr(), terms.shape, (1,))
-    shape = Shape(call.key_heads, group, problem.window_left, problem.window_right, row_tiles)
-    arguments = strided(dk), strided(dv), sums, shape, call.batch, call.how, plan, Workspace(Bytes(counter.data_ptr()))
-    BACKWARD.launch(device, workers, (*sources, *arguments), variant)
+    describe, group = boxes.flat if packed else described, call.heads // call.key_heads
+    parts = _parts(group, call.key_heads * count_tiles(batch, batch.rows_k, variant.block_n), q.device)
+    dk, dv = (x.new_empty(*x.shape[:-2], call.key_heads * parts, x.shape[-1]) for x in (k, v))
+    q_source, k_source, v_source, dout_source = map(describe, (q, k, v, dout))
+    terms_source, left, right = _whole(terms), problem.window_left, problem.window_right
+    sums: tuple[Any, Any] = None, None
+    if variant.has_dq:
+        (lines, line), count = backward_sums.BOX, blocks if batch.rows_k > variant.block_n else 1  # one tile needs none
+        sums = _whole(terms.new_empty(count * 4 * lines, line)), describe(dq)
+    shape = Shape(call.key_heads * parts, group // parts, parts, 1, left, right, row_tiles, int(problem.deterministic))
+    operands = q_source, k_source, v_source, dout_source, terms_source, describe(dk), describe(dv), *sums, buffers
+    _launch(operands, shape, batch, call.how, variant)
 
-    if problem.deterministic:
-        dq = portable.query_gradient(problem, call, rows, None)
+    if not variant.has_dq:
+        shape = Shape(call.heads, 1, 1, group, right, left, row_tiles, 0)
+        batch = batch._replace(
+            rows_q=batch.rows_k, rows_k=batch.rows_q, cu_seqlens_q=batch.cu_seqlens_k, cu_seqlens_k=batch.cu_seqlens_q
+        )
+        operands = k_source, q_source, dout_source, v_source, terms_source, describe(dq), dout_source, *sums, buffers
+        _launch(operands, shape, batch, call.how, _variant(call.q.dim, call.v.dim, packed, True, *signature))
+    if parts > 1:
+        dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2) for x in (dk, dv))
+    return portable.gradients(problem, upstream, (dq, dk, dv), None, rows)
+
+
+def _whole(x: Tensor) -> Described:
+    return x, x.data_ptr(), x.shape, x.stride()
+
+
+def _parts(group: int, tiles: int, device: torch.device) -> int:
+    """Among how many tiles the query heads of a key head are shared out, so that all processors have work."""
+    enough = 2 * gpu(device).processors  # type: ignore[union-attr]
+    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
+
+
+def _launch(operands: tuple[Any, ...], shape: Shape, batch: Batch, how: Alterations, variant: Variant) -> None:
+    q = operands[0][0]
+    processors = gpu(q.device).processors  # type: ignore[union-attr]
+    if variant.packed:
+        heads, tiles, head_bytes = shape.key_heads, count_tiles(batch, batch.rows_k, variant.block_n), 1
     else:
-        dq = q.new_empty(q.shape)
-        AFTER.launch(device, programs, (call, strided(dq), sums), variant_of(problem, row_tile))
-    dq, dk, dv = (trimmed(x, like.shape[-1]) for x, like in zip((dq, dk, dv), problem[:3], strict=True))
-    return Gradients(dq, dk, dv, None, rows.delta if upstream.wants_delta else None)
+        heads, tiles = shape.key_heads * batch.size, -(-batch.rows_k // variant.block_n)
+        head_elements = batch.rows_q * shape.heads_per_key * variant.block_d // shape.query_repeats
+        head_bytes = (8 if variant.has_dq else 4) * head_elements + 1
+        if max(shape.window_left, shape.window_right) >= 0:
+            # Long tiles end together only if enough short ones follow, so more heads run at a time than fit in L2.
+            head_bytes = min(head_bytes, schedule.L2_BYTES * tiles // (2 * processors) + 1)
+    workers, plan = schedule.plan(heads, tiles, 0, False, head_bytes, processors)
+    if variant.has_dq and heads * tiles > processors:  # no tile may wait for one whose program has not started
+        plan = plan._replace(rounds=0)
+    counter = q.new_empty(workspace.size(0, 0), dtype=torch.uint8)
+    space = Workspace(Bytes(counter.data_ptr()))
+    BACKWARD.launch(q.device, workers, (*operands, shape, batch, how, plan, space), variant)

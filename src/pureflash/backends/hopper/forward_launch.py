@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,91 +13,106 @@ from torch import Tensor
 from ... import replay
 from ...problem import Problem
 from ..devices import gpu
+from ..shared.compat import FRUGAL
 from ..shared.launch import Bytes, Kernel, Wide
 from ..shared.operands import Described, aligned, block_dim, described, empty, fits, trimmed
 from ..shared.scores import alterations
 from ..shared.sequences import Batch, Pages, batch_of, count_tiles
-from ..shared.tickets import Workspace
+from ..shared.tickets import MARK, Workspace
 from ..triton.cache import appended
-from . import boxes, schedule, workspace
-from .forward_kernel import Results, hopper_forward
-from .forward_producer import Shape
+from . import boxes, one_copy, products, schedule, workspace
+from .forward_kernel import hopper_forward
+from .forward_tasks import Alarm, Results, Shape
 
-FORWARD = Kernel(hopper_forward)
 _NO_WORKSPACE = Workspace(Bytes(0))
 _TILE_BYTES = 224 * 1024  # of shared memory
+_alarm_values = itertools.count(-MARK)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Variant:
-    block_d: int
+    dim: int  # that the tensor cores get
+    dim_v: int
+    block_d: int  # in shared memory
     block_dv: int
     block_n: int
     groups: int
-    q_stages: int
+    overlap: bool
+    q_slots: int
     stages: int
     packed: bool
     flat_keys: bool
     page: int
     scale_first: bool
+    anchored: bool
 
     def options(self) -> dict[str, Any]:
-        return {"num_warps": 4, "maxnreg": 128 if self.groups == 3 else 168, "enable_fp_fusion": True}
+        registers = 128 if self.groups == 3 else 168
+        return {"num_warps": 4, "maxnreg": registers, "enable_fp_fusion": True, "ptx_options": FRUGAL}
+
+    def rewrite(self, ptx: str) -> str:
+        """The registers of all warpgroups, the single warps' too, add up to the 512 that a thread's lane has."""
+        return one_copy.rewrite(ptx, self.groups, *((160, 32) if self.groups == 3 else (232, 40)))
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
         """A page, or a piece of one, is copied in columns of 64 channels."""
         rows = math.gcd(self.page, self.block_n)
         keys = (boxes.block_shape(rows, 64 if self.page else d, self.flat_keys) for d in (self.block_d, self.block_dv))
-        queries = boxes.block_shape(64, self.block_d, self.packed)
-        return queries, *keys, queries
+        q, out = (boxes.block_shape(64, d, self.packed) for d in (self.block_d, self.block_dv))
+        return q, *keys, out if self.overlap else q
+
+
+FORWARD = Kernel(hopper_forward, Variant.rewrite)
 
 
 @functools.cache
 def _variant(
-    dim: int, dim_v: int, packed: bool, flat_keys: bool, page: int, scale_first: bool, *signature: Any
+    dim: int, dim_v: int, packed: bool, flat_keys: bool, page: int, scale_first: bool, anchored: bool, *signature: Any
 ) -> Variant:
     """`signature` tells apart calls whose arguments differ in type, or in which are absent."""
-    block_dv = block_dim(dim_v, 64)
-    block_d = max(block_dim(dim, 64), block_dv)  # the output leaves through the queries' slot
-    # Three warpgroups have registers for no more than plain attention with 128 channels of output.
-    groups = 2 if scale_first or block_d > 128 else 3
-    block_n, q_stages = (64, 1) if block_d > 128 else (128, 2)
-    stages = (_TILE_BYTES - q_stages * groups * 128 * block_d) // (2 * block_n * (block_d + block_dv))
-    return Variant(block_d, block_dv, block_n, groups, q_stages, min(stages, 4), packed, flat_keys, page, scale_first)
+    block_d, block_dv = block_dim(dim, 64), block_dim(dim_v, 64)
+    wide = max(block_d, block_dv) > 128
+    overlap = scale_first or wide  # three warpgroups have no registers for these
+    groups, block_n = 2 if overlap else 3, 64 if wide else 128
+    block_d = block_d if overlap else max(block_d, block_dv)  # the output leaves through the queries' slot
+    q_slots = groups if wide else 2 * groups
+    room = _TILE_BYTES - 128 * (q_slots * block_d + overlap * block_dv)
+    stages = min(room // (2 * block_n * (block_d + block_dv)), 4)
+    tiling = dim, dim_v, block_d, block_dv, block_n, groups, overlap, q_slots, stages
+    return Variant(*tiling, packed, flat_keys, page, scale_first, anchored)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     problem = problem if problem.cache is None else appended(problem)
     q, k, v = aligned(problem.q), aligned(problem.k), aligned(problem.v)
-    launcher = _Launcher(problem, q, k, v)
-    if problem.cu_seqlens_q is None and problem.cache is None:
+    batch = None if problem.cu_seqlens_q is None and problem.cache is None else batch_of(problem)
+    launcher = _Launcher(problem, q, v, batch)
+    if batch is None:
         results = launcher.dense(q, k, v, q.shape, k.shape)
         assert results is not None
         out, lse = results
         if out.shape[-1] == problem.v.shape[-1]:
             replay.note(launcher.dense)
     else:
-        out, lse = launcher.flat(q, k, v, batch_of(problem))
+        out, lse = launcher.flat(q, k, v, batch)
     return trimmed(out, problem.v.shape[-1]), lse
 
 
 class _Launcher:
     """What does not depend on a call's batch size and lengths."""
 
-    def __init__(self, problem: Problem, q: Tensor, k: Tensor, v: Tensor) -> None:
+    def __init__(self, problem: Problem, q: Tensor, v: Tensor, batch: Batch | None) -> None:
         self.device, self.gpu, self.dtype, self.dim_v = q.device, q.get_device(), q.dtype, v.shape[-1]
-        self.how, self.sinks, self.window = (
-            alterations(problem),
-            problem.sinks,
-            (problem.window_left, problem.window_right),
-        )
+        self.how, self.sinks = alterations(problem), problem.sinks
+        self.band = problem.window_left, problem.window_right, problem.chunk or None
         self.processors, self.pages = gpu(q.device).processors, Pages(None, Wide(0), 0)  # type: ignore[union-attr]
         self.may_share = problem.cache is None or not problem.cache.num_splits  # sharing depends on the batch
-        packed, page = q.dim() == 3, 0 if problem.block_table is None else k.shape[1]
-        indices = None if problem.cache is None else problem.cache.cache_batch_idx
-        optional = problem.sinks, self.how.softcap, problem.alibi_slopes, problem.seqused_k, problem.leftpad_k, indices
-        layout = packed, packed or problem.cache is not None, page, problem.alters_scores
-        self.variant = _variant(q.shape[-1], self.dim_v, *layout, q.dtype, *(x is None for x in optional))
+        self.is_prefix = problem.cache is not None and problem.cache.is_prefix
+        page = 0 if problem.block_table is None else problem.k.shape[1]
+        layout = q.dim() == 3, batch is not None, page, problem.alters_scores, problem.anchored
+        optional = problem.sinks, self.how.softcap, problem.alibi_slopes, *self.band, *(batch or ())
+        dims = products.width(q.shape[-1]), products.width(self.dim_v)
+        self.variant = _variant(*dims, *layout, q.dtype, *(x is None for x in optional))
 
     def dense(
         self, q: Tensor, k: Tensor, v: Tensor, q_shape: Sequence[int], k_shape: Sequence[int]
@@ -126,7 +142,7 @@ class _Launcher:
         self, sources: tuple[Described, ...], q_shape: Sequence[int], batch: Batch, key_heads: int, rows_per_outer: int
     ) -> tuple[Tensor, Tensor]:
         size, len_q, heads, dim = q_shape
-        variant, dim_v, len_k, (left, right) = self.variant, self.dim_v, batch.rows_k, self.window
+        variant, dim_v, len_k, (left, right, chunk) = self.variant, self.dim_v, batch.rows_k, self.band
         out_shape, out_strides = (size, len_q, heads, dim_v), (len_q * heads * dim_v, heads * dim_v, dim_v, 1)
         if variant.packed:
             height = variant.groups
@@ -134,22 +150,33 @@ class _Launcher:
             out = empty(out_shape[1:], out_strides[1:], self.dtype, self.gpu)
             lse, result = empty((heads, len_q), (len_q, 1), torch.float32, self.gpu), boxes.flat(out)
         else:
-            strips, blocks = -(-len_q // 64), -(-len_k // variant.block_n)
-            height = schedule.best_height(size * heads, strips, blocks, variant.groups, self.processors)
-            even = not (variant.flat_keys or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
-            head_bytes = 2 * len_k * (dim + dim_v) * key_heads // heads + 1
-            tiles, saving = -(-strips // height), schedule.saving(strips, height)
+            units, blocks = -(-len_q // 64) * (heads // key_heads), -(-len_k // variant.block_n)
+            height = schedule.best_height(size * key_heads, units, blocks, variant.groups, self.processors)
+            even = not (variant.flat_keys or chunk or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
+            head_bytes = 2 * len_k * (dim + dim_v) + 1
+            tiles, saving = -(-units // height), schedule.saving(units, height)
             blocks *= self.may_share
-            programs, plan = schedule.plan(size * heads, tiles, blocks, even, head_bytes, self.processors, saving)
+            programs, plan = schedule.plan(size * key_heads, tiles, blocks, even, head_bytes, self.processors, saving)
             out = empty(out_shape, out_strides, self.dtype, self.gpu)
             lse = empty((size, heads, len_q), (heads * len_q, len_q, 1), torch.float32, self.gpu)
             result = out, out.data_ptr(), out_shape, out_strides
-        space = _NO_WORKSPACE
+        space, buffers = _NO_WORKSPACE, [out, lse]
         if plan.rounds * programs < plan.heads * plan.tiles:
             records = programs * variant.groups if plan.share else 0
             memory = empty((workspace.size(records, variant.block_dv),), (1,), torch.uint8, self.gpu)
             space = Workspace(memory.data_ptr())  # type: ignore[arg-type]
-        shape = Shape(heads, heads // key_heads, left, right, height, rows_per_outer)
-        arguments = *sources, result, Results(lse.data_ptr(), self.sinks), shape, batch, self.how, plan, space  # type: ignore[arg-type]
-        FORWARD.launch(self.device, programs, arguments, variant)
+            buffers.append(memory)
+        shape = Shape(key_heads, heads // key_heads, left, right, chunk, height, rows_per_outer)
+        descs, call = (*sources, result), (shape, batch, self.how)
+        if variant.anchored:
+            word, value = empty((1,), (1,), torch.int64, self.gpu), Wide(next(_alarm_values))
+            dealt = schedule.plan(plan.heads, plan.tiles, 0, True, 1, self.processors)
+            for mending, (count, order) in enumerate(((programs, plan), dealt)):
+                results = Results(Bytes(lse.data_ptr()), self.sinks, Alarm(Bytes(word.data_ptr()), value, mending))
+                FORWARD.launch(self.device, count, (*descs, results, *call, order, space), variant)
+        else:
+            arguments = *descs, Results(lse.data_ptr(), self.sinks, None), *call, plan, space  # type: ignore[arg-type]
+            runner = FORWARD.launch(self.device, programs, arguments, variant)
+            if self.is_prefix:  # part of a decode step
+                replay.note(replay.Launch(runner, programs, arguments, buffers))
         return out, lse

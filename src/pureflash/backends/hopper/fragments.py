@@ -6,9 +6,10 @@ The bits of a row are (warp, register, lane), and those of a column (register, l
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..shared.band import not_left, not_right
+from ..shared.band import leftmost, rightmost
 
 ROWS = gl.constexpr(64)
+BY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 @gluon.jit
@@ -33,14 +34,22 @@ def as_rows(x, matrix):
 
 
 @gluon.jit
-def as_operand(x, DTYPE: gl.constexpr, PRODUCT: gl.constexpr):
-    """`x` as the left side of a product in the layout PRODUCT."""
+def as_operand(x, DTYPE: gl.constexpr, COLUMNS: gl.constexpr):
+    """`x` as the left side of a product that has COLUMNS."""
+    PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 16])
     return gl.convert_layout(x.to(DTYPE), gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
 
 
 @gluon.jit
 def halves(x):
     return x.reshape([ROWS, 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+
+
+@gluon.jit
+def joined(left, right):
+    x = gl.join(left, gl.convert_layout(right, left.type.layout, assert_trivial=True))
+    x = x.permute(0, 2, 1).reshape([ROWS, 2 * left.shape[1]])
+    return gl.convert_layout(x, zeros(x.shape[1]).type.layout, assert_trivial=True)
 
 
 @gluon.jit
@@ -61,25 +70,37 @@ def lane_sums(x):
 
 
 @gluon.jit
+def _bits_before(column):
+    """A thread has the columns 0, 1, 8, 9, 16 and so on from its first. One bit for each of them before `column`."""
+    column = gl.maximum(column, 0)
+    count = 2 * (column >> 3) + gl.minimum(column & 7, 2)
+    return gl.inline_asm_elementwise("bmsk.clamp.b32 $0, 0, $1;", "=r,r", [count], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def masked(x, band, first_row, first_column, FILL: gl.constexpr):
+    """With a row's visible columns as the bits of a word, an element costs two instructions in place of four."""
     rows, columns = first_row + row_numbers(x)[:, None], column_numbers(x)[None, :]
-    # The bits of a column that do not come from the lane are constants, which take no registers.
-    origin, offsets = first_column + (columns & 6), columns & ~6
-    x = gl.where(not_right(band, rows, origin, offsets), x, FILL)
-    return gl.where(not_left(band, rows, origin, offsets), x, FILL)
+    origin = first_column + (columns & 6)  # these bits come from the lane, and the others are constants
+    beyond = gl.minimum(rightmost(band, rows) + 1, band.columns)
+    visible = _bits_before(beyond - origin) & ~_bits_before(leftmost(band, rows) - origin)
+    bits, fill = 1 << ((columns >> 3) * 2 + (columns & 1)), gl.zeros_like(x) + FILL
+    # As `gl.where`, LLVM packs the conditions into vectors and unpacks them again.
+    PTX: gl.constexpr = "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.f32 $0, $1, $4, p; }"
+    return gl.inline_asm_elementwise(PTX, "=f,f,r,r,f", [x, visible, bits, fill], gl.float32, is_pure=True, pack=1)
 
 
 @gluon.jit
 def thread_cells(base, COUNT: gl.constexpr):
     """Pointers in which each thread has four adjacent floats of every 512."""
-    return gl.multiple_of(base, 16) + gl.arange(0, COUNT, gl.BlockedLayout([4], [32], [4], [0]))
+    return gl.multiple_of(base, 16) + gl.arange(0, COUNT, BY_THREAD)
 
 
 @gluon.jit
 def by_thread(x):
     """`x` flattened for `thread_cells`."""
     x = x.reshape([4, 2, 8, x.shape[1] // 8, 4, 2]).permute(3, 0, 2, 4, 1, 5).reshape([x.numel])
-    return gl.convert_layout(x, gl.BlockedLayout([4], [32], [4], [0]), assert_trivial=True)
+    return gl.convert_layout(x, BY_THREAD, assert_trivial=True)
 
 
 @gluon.jit

@@ -2,25 +2,27 @@
 
 import torch
 
-from ...problem import FP8, Problem, Upstream
+from ...problem import Problem, Upstream
 from ..shared.operands import is_aligned
 from . import boxes
 
 
 def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
     q, k, v = problem[:3]
-    if reason := _portable_only(problem):
-        return reason
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        return f"it takes float16 and bfloat16, not {q.dtype}"
-    if q.shape[-1] > (widest := 256 if upstream is None else 128) or v.shape[-1] > widest:
-        return f"it takes head sizes up to 256 forward and 128 backward, not {max(q.shape[-1], v.shape[-1])}"
+    if k.dtype not in (torch.bfloat16, torch.float16):
+        return f"it takes float16 and bfloat16, not {k.dtype}"
+    if upstream is not None and problem.chunk:
+        return "its backward pass takes no attention_chunk"
+    if (widest := max(q.shape[-1], v.shape[-1])) > 256:
+        return f"it takes head sizes up to 256, not {widest}"
     if problem.mask is not None or problem.dropout_p:
         return "it takes no attn_mask and no dropout"
     if problem.scale <= 0:
         return f"it takes a positive softmax_scale, not {problem.scale}"
     if problem.cu_seqlens_q is None and problem.cache is None:
         return None
+    if problem.cache is not None and problem.cu_seqlens_q is not None and problem.block_table is None:
+        return "it takes packed queries only on a paged cache"
     if upstream is not None and (problem.seqused_k is not None or problem.leftpad_k is not None):
         return "its backward pass takes no seqused_k and no leftpad_k"
     if problem.block_table is not None and (k.shape[1] % 8 or problem.leftpad_k is not None):
@@ -30,12 +32,4 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
     flat = (k, v) if problem.cu_seqlens_q is None else (q, k, v) if upstream is None else (q, k, v, upstream.dout)
     if not all(map(boxes.can_flatten, flat)) or boxes.rows_per_outer(k) != boxes.rows_per_outer(v):
         return f"it takes k and v whose rows lie evenly and alike, not with the strides {k.stride()} and {v.stride()}"
-    return None
-
-
-def _portable_only(problem: Problem) -> str | None:
-    if problem.chunk or problem.k.dtype == FP8:
-        return "it takes no attention_chunk and no FP8"
-    if problem.cache is not None and problem.cu_seqlens_q is not None and problem.block_table is None:
-        return "it takes packed queries only on a paged cache"
     return None

@@ -1,4 +1,4 @@
-"""Which program works on which tile, and when. `plan` runs on the host, `next_tile` in the producer.
+"""Which program works on which tile, and when. `plan` runs on the host, `next_tile` in the planner.
 
 Tiles of equal cost are dealt in rounds. A part-filled last round would leave processors idle, so the key blocks of the
 last two rounds (or of all, if there are fewer) are shared out evenly instead. A program that does only the start or the
@@ -31,6 +31,7 @@ class Schedule(NamedTuple):
     blocks: int  # of each tile, if there is a `share`
     share: int  # blocks for each program after those rounds; 0 if the remaining tiles go by ticket
     bonus: int = 0  # more blocks for a program that was dealt one more of the heads' last tiles, which then come first
+    rotation: int = 0  # of the programs with each round, so that none always gets the heads' last tiles
 
 
 class Tile(NamedTuple):
@@ -53,6 +54,7 @@ def plan(
     """
     count = heads * tiles
     rounds, rest = divmod(count, processors)
+    rotation = (1 - processors) % tiles if saving else 0
     if blocks and rest and (even or 3 * count < processors):
         dealt = max(rounds - 1, 0)
         shared = (count - dealt * processors) * blocks
@@ -61,27 +63,28 @@ def plan(
             lower = -(-(shared - heads % processors * bonus) // processors)
             share, bonus = (lower, bonus) if lower >= blocks else (share, 0)
         if share + HAND_OVER_BLOCKS + blocks // share // 2 < (rounds + 1 - dealt) * blocks:
-            return processors if dealt else -(-shared // share), Schedule(tiles, heads, 1, dealt, blocks, share, bonus)
+            schedule = Schedule(tiles, heads, 1, dealt, blocks, share, bonus, 0 if bonus else rotation)
+            return processors if dealt else -(-shared // share), schedule
     if even or count <= processors:
-        return min(count, processors), Schedule(tiles, heads, 1, rounds + (rest > 0), 0, 0)
+        return min(count, processors), Schedule(tiles, heads, 1, rounds + (rest > 0), 0, 0, 0, rotation)
     sections = -(-heads // max(L2_BYTES // head_bytes, 1))
     return processors, Schedule(tiles, heads, -(-heads // sections), 1, 0, 0)
 
 
-def saving(strips: int, height: int) -> float:
-    """Of a tile with only the strips that are left over: less than is due, since it waits more for memory."""
-    return 0.8 * (1 - STEP_CYCLES[(strips - 1) % height] / STEP_CYCLES[height - 1]) if strips > height else 0
+def saving(units: int, height: int) -> float:
+    """Of a tile with only the units that are left over: less than is due, since it waits more for memory."""
+    return 0.8 * (1 - STEP_CYCLES[(units - 1) % height] / STEP_CYCLES[height - 1]) if units > height else 0
 
 
-def best_height(heads: int, strips: int, blocks: int, groups: int, processors: int) -> int:
+def best_height(heads: int, units: int, blocks: int, groups: int, processors: int) -> int:
     """How many warpgroups work on a tile. Fewer use the tensor cores worse, but fill more processors and waste less."""
-    if strips >= 4 * groups and heads * strips >= 2 * groups * processors:
+    if units >= 4 * groups and heads * units >= 2 * groups * processors:
         return groups
-    if heads * strips <= processors and blocks <= 4 * HAND_OVER_BLOCKS:
+    if heads * units <= processors and blocks <= 4 * HAND_OVER_BLOCKS:
         return 1
     best, least = groups, float("inf")
     for height in range(groups, 0, -1):
-        rounds = heads * -(-strips // height) / processors
+        rounds = heads * -(-units // height) / processors
         steps = min(-(-rounds // 1) * blocks, max(rounds * blocks, blocks / MOST_PARTS) + 3 * HAND_OVER_BLOCKS)
         if steps * STEP_CYCLES[height - 1] < least:
             best, least = height, steps * STEP_CYCLES[height - 1]
@@ -95,7 +98,7 @@ def next_tile(step, schedule, workspace):
     count, dealt = schedule.heads * schedule.tiles, schedule.rounds * programs
     tile, first, stop, merges, leaves = count, 0, 2**31 - 1, 0, 0
     if step < schedule.rounds:
-        tile = step * programs + program
+        tile = step * programs + (program + step * schedule.rotation) % programs
     elif schedule.share > 0:
         lucky = schedule.heads % programs
         begin = program * schedule.share + gl.minimum(program, lucky) * schedule.bonus

@@ -10,18 +10,16 @@ FIRST_BARRIER = gl.constexpr(8)  # Triton uses the low numbers
 
 
 @gluon.jit
-def _meet(INSTRUCTION: gl.constexpr, GROUP: gl.constexpr):
-    gl.inline_asm_elementwise(
-        INSTRUCTION + " $1, 256;", "=r,r", [gl.to_tensor(FIRST_BARRIER + GROUP)], gl.int32, is_pure=False, pack=1
-    )
+def _meet(INSTRUCTION: gl.constexpr, group):
+    gl.inline_asm_elementwise(INSTRUCTION + " $1, 256;", "=r,r", [FIRST_BARRIER + group], gl.int32, False, 1)
 
 
 @gluon.jit
-def take(GROUP: gl.constexpr):
-    _meet("bar.sync", GROUP)
+def take(group):
+    _meet("bar.sync", group)
 
 
 @gluon.jit
-def give(GROUP: gl.constexpr, GROUPS: gl.constexpr):
+def give(group, C: gl.constexpr):
     """To the next warpgroup. The last one gives once before all else, and the first takes once after."""
-    _meet("bar.arrive", (GROUP + 1) % GROUPS)
+    _meet("bar.arrive", gl.where(group + 1 == C.groups, 0, group + 1))

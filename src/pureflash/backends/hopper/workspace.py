@@ -47,8 +47,13 @@ def leave(workspace, index, out, lse):
 def merge(workspace, index, out, lse):
     """Waits for `leave` on the same record, and returns (out, lse) over its keys too."""
     flag, out_cells, lse_cells = _record(workspace, index, out, lse)
-    while gl.atomic_cas(flag, workspace.mark, workspace.mark * 0, sem="acquire") != workspace.mark:
+    while (
+        gl.inline_asm_elementwise("ld.acquire.gpu.b64 $0, [$1];", "=l,l,~{memory}", [flag], gl.int64, False, 1)
+        != workspace.mark
+    ):
         pass
+    barrier()
+    gl.store(flag, 0)
     other = from_threads(gl.load(out_cells, cache_modifier=".cg"), out)
     mine, theirs, lse = softmax.two_shares(lse, gl.load(lse_cells, cache_modifier=".cg"))
     return out * as_rows(mine, out)[:, None] + other * as_rows(theirs, out)[:, None], lse

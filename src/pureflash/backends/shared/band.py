@@ -73,7 +73,7 @@ def _chunk_start(band, rows):
 
 
 @triton.jit
-def _leftmost(band, rows):
+def leftmost(band, rows):
     edge = rows + band.low
     if len(band) > UNCHUNKED:
         edge = tl.maximum(edge, _chunk_start(band, rows))
@@ -81,7 +81,7 @@ def _leftmost(band, rows):
 
 
 @triton.jit
-def _rightmost(band, rows):
+def rightmost(band, rows):
     edge = rows + band.high
     if len(band) > UNCHUNKED:
         edge = tl.minimum(edge, _chunk_start(band, rows) + band.chunk - 1)
@@ -93,29 +93,18 @@ def span(band, first_row, stop_row, BLOCK: tl.constexpr):
     """The blocks of BLOCK columns that the rows [first_row, stop_row) see."""
     first_row = tl.maximum(first_row, 0)
     last_row = tl.minimum(stop_row, band.rows) - 1
-    lowest = tl.maximum(_leftmost(band, first_row), 0)
-    beyond = tl.minimum(_rightmost(band, last_row) + 1, band.columns)
+    lowest = tl.maximum(leftmost(band, first_row), 0)
+    beyond = tl.minimum(rightmost(band, last_row) + 1, band.columns)
     first = lowest // BLOCK
     stop = tl.where((first_row <= last_row) & (lowest < beyond), (beyond + BLOCK - 1) // BLOCK, first)
-    clear_first = tl.minimum((tl.maximum(_leftmost(band, last_row), 0) + BLOCK - 1) // BLOCK, stop)
+    clear_first = tl.minimum((tl.maximum(leftmost(band, last_row), 0) + BLOCK - 1) // BLOCK, stop)
     clear_first = tl.maximum(clear_first, first)
-    clear_stop = tl.minimum(tl.minimum(_rightmost(band, first_row) + 1, band.columns) // BLOCK, stop)
+    clear_stop = tl.minimum(tl.minimum(rightmost(band, first_row) + 1, band.columns) // BLOCK, stop)
     return Span(first, clear_first, tl.maximum(clear_stop, clear_first), stop)
-
-
-# The columns are `origin + offsets`. With the origin moved to the rows' side, each element is compared with a constant.
-
-
-@triton.jit
-def not_left(band, rows, origin, offsets):
-    return offsets >= _leftmost(band, rows) - origin
-
-
-@triton.jit
-def not_right(band, rows, origin, offsets):
-    return offsets <= tl.minimum(_rightmost(band, rows), band.columns - 1) - origin
 
 
 @triton.jit
 def visible(band, rows, origin, offsets):
-    return not_left(band, rows, origin, offsets) & not_right(band, rows, origin, offsets)
+    """Columns are `origin + offsets`. With the origin on the rows' side, an element is compared with a constant."""
+    last = tl.minimum(rightmost(band, rows), band.columns - 1)
+    return (offsets >= leftmost(band, rows) - origin) & (offsets <= last - origin)

@@ -1,5 +1,7 @@
 """Everything that kernels must do differently under different Triton releases, from 3.4 to 3.9."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -7,6 +9,8 @@ from ..devices import triton_release
 
 RELEASE = triton_release()
 CAN_STOP_HOISTING = tl.constexpr(RELEASE >= (3, 5))  # by `disable_licm`
+# The option with which each release's ptxas fits three warpgroups in their registers.
+FRUGAL = f"--register-usage-level={8 if RELEASE == (3, 8) else 3}"
 
 
 @triton.jit
@@ -21,21 +25,30 @@ def wait_for_earlier_kernels():
 
 
 if RELEASE >= (3, 6):
+    from triton._C.libtriton import ir
     from triton.experimental import gluon
     from triton.experimental.gluon import language as gl
     from triton.experimental.gluon.language.nvidia.hopper import tma
 
+    def _tma_add(desc: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
+        """Before 3.8 only the compiler has it."""
+        coordinates = _semantic._convert_to_ir_values(coordinates, require_i64=False)
+        _semantic.builder.create_async_tma_reduce(
+            ir.DESCRIPTOR_REDUCE_KIND.ADD, desc.handle, coordinates, source.handle
+        )
+
     # 3.9 keeps the old names of the copies, but they raise, so the new ones are tried first.
     tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
     tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+    tma_add = getattr(tma, "async_atomic_add", None) or gl._core.builtin(_tma_add)
     barrier = getattr(gl, "barrier", None) or gl.thread_barrier
     _HAS_REINTERPRET = gl.constexpr(hasattr(gl.shared_memory_descriptor, "reinterpret"))
 
     @gluon.jit
-    def as_boxes(memory, COUNT: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
-        """The same shared memory, cut into other boxes of flat rows."""
+    def viewed(memory, SHAPE: gl.constexpr, like):
+        """The same shared memory, cut into other boxes with the type and layout of `like`."""
         if _HAS_REINTERPRET:
-            view = memory.reinterpret(memory.dtype, [COUNT, 1, 1, ROWS, 1, COLUMNS], memory.layout)
+            view = memory.reinterpret(like.dtype, SHAPE, like.layout)
         else:
-            view = memory._reinterpret(memory.dtype, [COUNT, 1, 1, ROWS, 1, COLUMNS], memory.layout)
+            view = memory._reinterpret(like.dtype, SHAPE, like.layout)
         return view

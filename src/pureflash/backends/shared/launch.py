@@ -6,10 +6,12 @@ This is the one module that relies on Triton's internals.
 """
 
 import dataclasses
+import hashlib
 import inspect
 import re
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NewType, Protocol, get_args
 
 import torch
@@ -44,8 +46,9 @@ Runner = Callable[[int, tuple[Any, ...]], None]  # (programs, arguments)
 class Kernel:
     """A `@triton.jit` or `@gluon.jit` function with its compiled variants."""
 
-    def __init__(self, function: Any) -> None:
-        self.function = function
+    def __init__(self, function: Any, rewrite: Callable[[Any, str], str] | None = None) -> None:
+        """`rewrite(variant, ptx)` gives the PTX that is to run."""
+        self.function, self._rewrite = function, rewrite
         self._interpreted = interpreting()
         if not self._interpreted:
             # Triton's key for its disk cache depends on which kernels it hashed before. On import that order is fixed.
@@ -64,7 +67,10 @@ class Kernel:
         """Compiles for Triton's active target, through its cache on disk."""
         descriptors = list(map(_descriptor, arguments, variant.boxes()))
         stand_ins = *descriptors, *map(_stand_in, arguments[len(descriptors) :]), _constants(variant)
-        return self.function.run(*stand_ins, grid=(1,), warmup=True, **variant.options())
+        compiled = self.function.run(*stand_ins, grid=(1,), warmup=True, **variant.options())
+        if self._rewrite is not None:
+            compiled.kernel = _assembled(self._rewrite(variant, compiled.asm["ptx"]), compiled)
+        return compiled
 
     def _load(self, device: torch.device, arguments: tuple[Any, ...], variant: Variant) -> Runner:
         if self._interpreted:
@@ -112,13 +118,26 @@ def _descriptor(source: Described, box: tuple[int, ...]) -> Any:
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     x, _, shape, strides = source
-    layout = NVMMASharedLayout(128 if len(box) > 1 else 0, 8 * x.element_size(), rank=len(box))
+    layout = NVMMASharedLayout(128 if x.element_size() == 2 else 0, 8 * x.element_size(), rank=len(box))
     return TensorDescriptor(x, list(shape), list(strides), list(box), layout)
 
 
 def _constants(variant: Any) -> Any:
     """The variant with each field a `constexpr`, as kernels need for shapes."""
     return type(variant)(*map(triton.language.constexpr, vars(variant).values()))
+
+
+def _assembled(ptx: str, like: Any) -> bytes:
+    """With the options of a compiled kernel, and through Triton's cache."""
+    cache = triton.runtime.cache.get_cache_manager(hashlib.sha256((like.hash + ptx).encode()).hexdigest())
+    name, options = f"{like.name}.cubin", like.metadata
+    if path := cache.get_file(name):
+        return Path(path).read_bytes()
+    cubin = triton.compiler.make_backend(options.target).make_cubin(
+        ptx, options._asdict(), options, options.target.arch
+    )
+    cache.put(cubin, name)
+    return cubin
 
 
 def _runner(compiled: Any, device: torch.device, descriptors: int) -> Runner:

@@ -9,6 +9,8 @@ import triton.language as tl
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 HUGE = tl.constexpr(2.0**26)
+OVERFLOW = tl.constexpr(2.0**64)  # of an anchored total. It leaves as much range for the values
+UNIT = tl.constexpr(256.0)
 EXPONENT_BITS = tl.constexpr(0x7F800000)
 
 
@@ -32,6 +34,13 @@ def _finite(top):
 
 
 @triton.jit
+def against(scores, top, scale):
+    """The weights of a block. An anchored softmax keeps an early `top`, so these may be far above 1."""
+    factor, offset = _exponent(top, scale)
+    return tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
+
+
+@triton.jit
 def advance(scores, top, scale, MASKED: tl.constexpr):
     """Takes in a block. Returns (its weights, the new top, the factor by which all earlier sums shrink).
 
@@ -39,18 +48,21 @@ def advance(scores, top, scale, MASKED: tl.constexpr):
     """
     new_top = tl.maximum(top, tl.max(scores, 1))
     base = _finite(new_top) if MASKED else new_top
-    factor, offset = _exponent(base, scale)
-    weights = tl.exp2(tl.fma(scores, factor[:, None], -offset[:, None]))
-    return weights, new_top, tl.exp2((top - base) * (scale * LOG2_E))
+    return against(scores, base, scale), new_top, tl.exp2((top - base) * (scale * LOG2_E))
 
 
 @triton.jit
-def conclude(top, total, scale):
+def conclude(top, total, scale, PTX: tl.constexpr = False):
     """(the factor that normalises a row's weighted sum, its log-sum-exp); (0, -inf) for a row with no key."""
     base = _finite(top)
     factor, offset = _exponent(base, scale)
     rounding = tl.fma(base, factor, -offset)
-    return tl.where(total == 0, 0.0, 1.0 / total), base * scale + (tl.log2(total) - rounding) * LN_2
+    if PTX:  # as good for a total that is 0, or about 1 or more, in far fewer instructions
+        CODE: tl.constexpr = "rcp.approx.ftz.f32 $0, $2; lg2.approx.ftz.f32 $1, $2;"
+        inverse, log = tl.inline_asm_elementwise(CODE, "=&f,=f,f", [total], (tl.float32, tl.float32), True, 1)
+    else:
+        inverse, log = 1.0 / total, tl.log2(total)
+    return tl.where(total == 0, 0.0, inverse), base * scale + (log - rounding) * LN_2
 
 
 @triton.jit
@@ -75,3 +87,11 @@ def recomputed(scores, lse):
     this difference. The minimum keeps a difference in the last bit of a huge score from overflowing.
     """
     return tl.exp2(tl.minimum(scores - lse, 0.0) * LOG2_E)
+
+
+@triton.jit
+def recomputed_by_ptx(scores, lse_in_units):
+    """The same, for the LSE over UNIT. Saturation takes the minimum's place, as exp(-UNIT) is 0."""
+    PTX: tl.constexpr = "fma.rn.sat.f32 $0, $1, 0fBB800000, $2;"  # -1 / UNIT
+    gap = tl.inline_asm_elementwise(PTX, "=f,f,f", [scores, lse_in_units], tl.float32, is_pure=True, pack=1)
+    return tl.exp2(gap * (-UNIT * LOG2_E))

@@ -56,7 +56,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     call, sizes = call_of(problem), tiles.choose(problem)
     rows = row_arguments(upstream)
     dmask = _mask_gradient(problem) if upstream.wants_dmask else None
-    dq = query_gradient(problem, call, rows, dmask)
+    dq = _query_gradient(problem, call, rows, dmask)
 
     dk, dv = (x.new_empty((*x.shape[:-1], dim)) for x, dim in ((problem.k, call.k.dim), (problem.v, call.v.dim)))
     for parts in ((dk, None), (None, dv)) if sizes.apart else ((dk, dv),):
@@ -67,8 +67,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
 
     if dmask is not None and problem.mask is not None:
         dmask = dmask.sum_to_size(problem.mask.shape).to(problem.mask.dtype)
-    dq, dk, dv = (trimmed(x, like.shape[-1]) for x, like in zip((dq, dk, dv), problem[:3], strict=True))
-    return Gradients(dq, dk, dv, dmask, rows.delta if upstream.wants_delta else None)
+    return gradients(problem, upstream, (dq, dk, dv), dmask, rows)
 
 
 class RowArguments(NamedTuple):
@@ -86,7 +85,14 @@ def row_arguments(upstream: Upstream) -> RowArguments:
     )
 
 
-def query_gradient(problem: Problem, call: Call, rows: RowArguments, dmask: Tensor | None) -> Tensor:
+def gradients(
+    problem: Problem, upstream: Upstream, padded: tuple[Tensor, ...], dmask: Tensor | None, rows: RowArguments
+) -> Gradients:
+    dq, dk, dv = (trimmed(x, like.shape[-1]) for x, like in zip(padded, problem[:3], strict=True))
+    return Gradients(dq, dk, dv, dmask, rows.delta if upstream.wants_delta else None)
+
+
+def _query_gradient(problem: Problem, call: Call, rows: RowArguments, dmask: Tensor | None) -> Tensor:
     dq = problem.q.new_empty((*problem.q.shape[:-1], call.q.dim))
     variant = variant_of(problem, tiles.choose(problem).dq, rows.dlse, dmask, fusion=False)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)

@@ -1,0 +1,53 @@
+"""Lets several warpgroups run one copy of the code.
+
+Gluon gives each warpgroup its own. Three copies overflow the instruction cache, which slows short tiles, and they take
+longer to compile. So a kernel has the consumer once, as its first partition, and `stand_in` for the other warpgroups.
+`rewrite` then edits the PTX to send those into the first partition too, where Triton uses only a thread's number within
+its warpgroup.
+
+Code that is shared like this must not use Triton's scratch memory: no scalar atomics with a result, and no reduction or
+change of layout across warps.
+"""
+
+import re
+from collections.abc import Callable
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+FIRST_BARRIER = 12  # Triton has those below 8, and `turns` the next
+# The reduction makes ptxas keep it in a uniform register.
+_GROUP = gl.constexpr("mov.b32 $0, %tid.x; shr.u32 $0, $0, 7; redux.sync.max.u32 $0, $0, -1;")
+
+
+@gluon.jit
+def stand_in():
+    """Only makes Triton launch a warpgroup, which it numbers before the smaller partitions."""
+
+
+@gluon.jit
+def group():
+    return gl.inline_asm_elementwise(_GROUP, "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+def rewrite(ptx: str, groups: int, registers: int, other_registers: int) -> str:
+    """`registers` is for each of the first `groups` warpgroups, and `other_registers` for the last."""
+
+    def budget(match: re.Match[str]) -> str:
+        """Every way through the first partition starts with one of these."""
+        if int(match[1]) < registers:
+            return f"setmaxnreg.dec.sync.aligned.u32 {other_registers};"
+        own_barrier = f"{_GROUP.value.replace('$0', 'own')} add.u32 own, own, {FIRST_BARRIER};"
+        return f"setmaxnreg.inc.sync.aligned.u32 {registers}; {own_barrier}"
+
+    edits: dict[str, str | Callable[[re.Match[str]], str]] = {
+        r"(shfl\.sync\.idx\.b32\s+(%r\d+), [^;]*;\s+setp\.lt\.u32\s+%p\d+, \2,) 4;": rf"\1 {4 * groups};",
+        r"(\.maxnreg \d+\s+\{)": r"\1 .reg .b32 own;",
+        r"\bbar\.sync\s+0, 128;": "bar.sync own, 128;",
+        r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);": budget,
+    }
+    for pattern, replacement in edits.items():
+        ptx, count = re.subn(pattern, replacement, ptx)
+        if not count:
+            raise RuntimeError(f"its PTX has nothing like {pattern}")
+    return ptx
