@@ -41,6 +41,7 @@ OTHER_HOPPER_CALLS = [
     ("float16", packed(dim=64, deterministic=True)),
     ("bfloat16", packed(dim=128, page=16, sinks=True)),
     ("bfloat16", dense(9, 9, dim=128, softcap=3.0, alibi="heads")),
+    ("bfloat16", dense(9, 9, dim=96, chunk=4)),
     ("bfloat16", dense(9, 9, dim=256)),
     ("bfloat16", dense(9, 9, dim=192, dim_v=128)),
     ("bfloat16", CacheCase(queries=140, new=140, shuffled_rows=True, leftpad=True)),
@@ -77,6 +78,7 @@ def test_hopper_kernels_fit_in_registers(version, tuned):
     for record in compile_calls(version, [("hopper", "sm_90", *call) for call in calls]):
         strict = tuned and record["kernel"] == "hopper_forward" and release(version) < (3, 9)
         assert not record["serialised"] and record["spilled"] <= (0 if strict else 128), record
+        assert not record["idle_barriers"] and not record["unset"], record
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)

@@ -24,6 +24,7 @@ from pureflash.problem import Upstream
 from .architectures import SHARED_MEMORY
 from .cache_cases import CacheCase, CacheInputs
 from .cases import Case, Inputs
+from .descriptors import unset_descriptors
 
 
 class AbsentGpu:
@@ -48,13 +49,21 @@ def machine_code(compiled):
     if "cubin" not in compiled.asm:
         return {}
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
+        cubin.write(compiled.kernel)
         cubin.flush()
         tool = pathlib.Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
         flags = ["-res-usage", *["-sass"] * compiled.name.startswith("hopper")]
         text = subprocess.run([tool, *flags, cubin.name], capture_output=True, text=True).stdout
     stack = re.search(r"STACK:(\d+)", text)  # an older cuobjdump cannot read the newest GPUs' code
-    return {"spilled": stack and int(stack[1]), "serialised": text.count("WARPGROUP.DEPBAR") >= text.count("HGMMA") > 0}
+    serialised = text.count("WARPGROUP.DEPBAR") >= text.count("HGMMA") > 0
+    return {"spilled": stack and int(stack[1]), "serialised": serialised, "unset": unset_descriptors(text)}
+
+
+def idle_barriers(compiled):
+    """Those that no warp is given. Triton reuses their memory, and the GPU may then write their state over it."""
+    text = compiled.asm["ttgir"]
+    given = re.findall(r"%\w+", "".join(re.findall(r"ttg.warp_specialize\(.*?\)", text)))
+    return [name for name in re.findall(r"(%\w+) = ttg.local_alloc .*x1xi64", text) if name not in given]
 
 
 def compile_call(backend, architecture, dtype, case):
@@ -65,7 +74,8 @@ def compile_call(backend, architecture, dtype, case):
     def report(kernel, device, programs, arguments, variant):
         compiled = kernel.compile(arguments, variant)
         record = {"kernel": compiled.name, "architecture": architecture, "dtype": dtype, "variant": repr(variant)}
-        print(json.dumps(record | {"shared": compiled.metadata.shared} | machine_code(compiled)), flush=True)
+        record |= {"shared": compiled.metadata.shared, "idle_barriers": idle_barriers(compiled)}
+        print(json.dumps(record | machine_code(compiled)), flush=True)
 
     host = importlib.import_module(f"pureflash.backends.{backend}")
     problem = (CacheInputs if isinstance(case, CacheCase) else Inputs)(case, getattr(torch, dtype), "cpu").problem()
