@@ -29,6 +29,7 @@ def flash_attn_func(
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
     return_lse: bool = False,
+    fast_softmax: bool = False,
 ) -> Any:
     """Attention of q (B, Sq, H, D) over k (B, Sk, Hk, D) and v (B, Sk, Hk, Dv), where Hk divides H.
 
@@ -37,13 +38,18 @@ def flash_attn_func(
     then gets its ALiBi term and `attn_mask`. `s_aux` (H,) is a sink logit for each head. A row with no key gives zeros.
 
     Returns out (B, Sq, H, Dv); with `return_lse`, (out, lse) with a differentiable lse (B, H, Sq); with
-    `return_attn_probs`, FlashAttention-2's (out, lse, S_dmask).
+    `return_attn_probs`, FlashAttention-2's (out, lse, S_dmask). `fast_softmax` trades some accuracy for speed in
+    bfloat16 inference.
     """
-    plain = dropout_p == softcap == 0 and alibi_slopes is s_aux is attn_mask is None and not return_attn_probs
+    plain = (
+        dropout_p == softcap == 0
+        and alibi_slopes is s_aux is attn_mask is None
+        and not (return_attn_probs or fast_softmax)
+    )
     if plain and (results := shortcut.attend(q, k, v, (softmax_scale, causal, window_size))):
         return results if return_lse else results[0]
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
-    return _attend(describe(q, k, v, None, *options), return_attn_probs, return_lse)
+    return _attend(describe(q, k, v, None, *options, anchored=fast_softmax), return_attn_probs, return_lse)
 
 
 def flash_attn_qkvpacked_func(
@@ -110,6 +116,7 @@ def flash_attn_varlen_func(
     s_aux: Tensor | None = None,
     attn_mask: Tensor | None = None,
     return_lse: bool = False,
+    fast_softmax: bool = False,
 ) -> Any:
     """`flash_attn_func` on sequences packed into q (Tq, H, D), k (Tk, Hk, D) and v (Tk, Hk, Dv). The lse is (H, Tq).
 
@@ -118,7 +125,8 @@ def flash_attn_varlen_func(
     """
     packing = Packing(cu_seqlens_q, cu_seqlens_k, block_table=block_table)
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
-    return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, (max_seqlen_q, max_seqlen_k))
+    problem = describe(q, k, v, packing, *options, anchored=fast_softmax)
+    return _attend(problem, return_attn_probs, return_lse, (max_seqlen_q, max_seqlen_k))
 
 
 def flash_attn_varlen_qkvpacked_func(

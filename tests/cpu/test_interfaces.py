@@ -26,10 +26,10 @@ RAW_VARLEN = (
 RAW_DENSE = f"alibi_slopes=None p_dropout=0.0 softmax_scale=None {RAW}"
 RAW_END = "deterministic=False gen=None rng_state=None"
 SIGNATURES = {
-    "flash_attn_func": f"q k v {TAIL} {OURS}",
+    "flash_attn_func": f"q k v {TAIL} {OURS} fast_softmax=False",
     "flash_attn_qkvpacked_func": f"qkv {TAIL} {OURS}",
     "flash_attn_kvpacked_func": f"q kv {TAIL} {OURS}",
-    "flash_attn_varlen_func": f"q k v {CU_MAX} {TAIL} block_table=None {OURS}",
+    "flash_attn_varlen_func": f"q k v {CU_MAX} {TAIL} block_table=None {OURS} fast_softmax=False",
     "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {TAIL} {OURS}",
     "flash_attn_varlen_kvpacked_func": f"q kv {CU_MAX} {TAIL} {OURS}",
     "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None cache_seqlens=None "
