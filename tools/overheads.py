@@ -17,6 +17,10 @@ def normal(*shape):
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
+def fa2(q, k, v, causal=False):
+    return torch.ops.aten._flash_attention_forward(q, k, v, None, None, q.shape[1], k.shape[1], 0.0, causal, False)[0]
+
+
 def host_microseconds(call, arguments):
     """The median over bursts that are too short to fill the GPU's queue."""
     source, samples = itertools.cycle(arguments), []
@@ -42,9 +46,6 @@ def first_call():
 
 
 def host_time():
-    def sdpa(q, k, v):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v)
-
     short, long = normal(1, 3500, 4, 128), normal(1, 4608, 24, 128)
     inputs = {
         "one length": [(short[:, :512],) * 3],
@@ -66,7 +67,9 @@ def host_time():
         for n in range(1000, 1020)
     ]
     print("host time, paged decode with an append:", host_microseconds(decode, steps))
-    print("host time, SDPA, one length:", host_microseconds(sdpa, [(short[:, :512].transpose(1, 2),) * 3]))
+    for name, sdpa in (("torch", torch.nn.functional), ("pureflash", pureflash)):
+        heads_first = [(short[:, :512].transpose(1, 2),) * 3]
+        print(f"host time, {name}'s SDPA:", host_microseconds(sdpa.scaled_dot_product_attention, heads_first))
 
 
 def extra_memory():
@@ -79,15 +82,22 @@ def extra_memory():
         del out, lse
 
 
+def long_sequence():
+    leaves = [normal(1, 131072, heads, 128).requires_grad_() for heads in (8, 8, 8)]
+    for name, function in (("pureflash", pureflash.flash_attn_func), ("FA2", fa2)):
+        torch.cuda.reset_peak_memory_stats()
+        out = function(*leaves, causal=True)
+        finite = all(x.isfinite().all() for x in torch.autograd.grad(out, leaves, out))
+        print(f"both passes at length 128k, {name}: {torch.cuda.max_memory_allocated() / 1e6:.0f} MB, finite: {finite}")
+        del out
+
+
 def error():
     def exact(q, k, v):
         return torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 
-    def fa2(q, k, v):
-        return torch.ops.aten._flash_attention_forward(q, k, v, None, None, 4352, 4352, 0.0, False, False)[0]
-
-    for name, largest in (("flat", 1), ("peaked", 4)):
-        inputs = [x * torch.randint_like(x, 1, largest + 1) for x in normal(4, 1, 4352, 8, 128)]
+    for dim, (name, largest) in itertools.product((64, 128, 256), (("flat", 1), ("peaked", 4))):
+        inputs = [x * torch.randint_like(x, 1, largest + 1) for x in normal(4, 1, 4352, 8, dim)]
         results = []
         for function, dtype in (
             (exact, torch.float64),
@@ -98,9 +108,15 @@ def error():
             out = function(*leaves)
             results.append((out, *torch.autograd.grad(out, leaves, dout)))
         ratios = ((ours - right).norm() / (theirs - right).norm() for right, theirs, ours in zip(*results, strict=True))
-        print("RMS error over FA2's, {} scores: out {:.3f}, dq {:.3f}, dk {:.3f}, dv {:.3f}".format(name, *ratios))
+        print(f"head size {dim}, {name} scores")
+        print("  RMS error over FA2's: out {:.3f}, dq {:.3f}, dk {:.3f}, dv {:.3f}".format(*ratios))
+        fast, default = (
+            x - results[0][0] for x in (pureflash.flash_attn_func(*inputs[:3], fast_softmax=True), results[2][0])
+        )
+        rms, most = fast.norm() / default.norm(), fast.abs().max() / default.abs().max()
+        print(f"  fast_softmax's error over the default's: RMS {rms:.2f}, largest {most:.2f}")
 
 
 if __name__ == "__main__":
-    for measure in (first_call, host_time, extra_memory, error):
+    for measure in (first_call, host_time, extra_memory, long_sequence, error):
         measure()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import __version__, bench, diagnostics
 from .backends import NAMES
-from .bench.race import _device
+from .bench.race import usable_device
 from .diagnostics.hub_kernels import REPLACED
 from .errors import BackendError, InputError
 from .integrations import hub
@@ -56,11 +56,15 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    return 0 if diagnostics.doctor(_device(arguments.device)) else 1
+    return 0 if diagnostics.doctor(usable_device(arguments.device)) else 1
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    return 0 if diagnostics.check(_device(arguments.device), [arguments.backend] if arguments.backend else NAMES) else 1
+    return (
+        0
+        if diagnostics.check(usable_device(arguments.device), [arguments.backend] if arguments.backend else NAMES)
+        else 1
+    )
 
 
 def _build_hub(arguments: argparse.Namespace) -> int:

@@ -51,7 +51,16 @@ def test_users_contenders_are_rows_whatever_they_do(tmp_path):
 
 @pytest.mark.parametrize(
     ("suite", "only"),
-    [("forward", "512_h4"), ("backward", "512_h4"), ("ragged", ".."), ("decode", "2x1024"), ("batching", "2x")],
+    [
+        ("forward", "512_h4"),
+        ("backward", "512_h4"),
+        ("ragged", ".."),
+        ("decode", "2x1024"),
+        ("batching", "2x"),
+        ("deterministic", "512_h4"),
+        ("softmax", "512_h4"),
+        ("training", ""),
+    ],
 )
 def test_other_suites(suite, only):
     assert all(result.ok for result in bench.run(suite, device="cpu", quick=True, only=only))

@@ -33,7 +33,7 @@ CONTENDERS = {OURS: ("pureflash2", True), BASELINE: ("paged|sdpa", False), "pure
 
 
 def run(device: torch.device, quick: bool, only: str) -> list[Result]:
-    register()
+    register("transformers")
     import transformers
 
     on_gpu = device.type == "cuda"

@@ -18,6 +18,10 @@ Timed = Callable[[], Any]
 # Prepares what is not timed. It raises if the contender is missing or does not take the workload.
 Contender = Callable[[Workload, Inputs], Timed]
 aten: Any = torch.ops.aten
+_OPTIONS = {
+    "deterministic": "deterministic",
+    "softmax": "fast_softmax",
+}  # of the suites that time one against the default
 
 
 def calling(function: Callable[..., Any]) -> Contender:
@@ -29,9 +33,12 @@ def calling(function: Callable[..., Any]) -> Contender:
     return prepare
 
 
-def lineup(device: torch.device, paged: bool = False) -> dict[str, Contender]:
-    """Ours first, then the baseline. With `paged`, those that read pages through a table."""
-    if paged:
+def lineup(device: torch.device, suite: str) -> dict[str, Contender]:
+    """Ours first, then the baseline."""
+    if option := _OPTIONS.get(suite):
+        asked = functools.partial(fa2.flash_attn_func, **{option: True})  # type: ignore[arg-type]
+        return {OURS: calling(asked), "pureflash-default": _ours}
+    if suite == "prefix":  # all read pages through a table
         ours = {OURS: _ours, "pureflash-no-hint": calling(kvcache.flash_attn_with_kvcache)}
         peers = {
             "fa2": _paged(_fa2, "flash_attn_with_kvcache", "cache_seqlens", "block_table"),

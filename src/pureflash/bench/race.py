@@ -10,10 +10,10 @@ import torch
 from tqdm.auto import tqdm
 
 from ..errors import InputError
-from . import batching, timing
+from . import timing
 from .contenders import OURS, Contender, Timed, as_list, calling, lineup, serving_backend
 from .results import Result, failure
-from .suites import SUITES, WORKLOADS
+from .suites import PROGRAMS, SUITES, WORKLOADS
 from .workloads import Workload, compare
 
 
@@ -33,12 +33,12 @@ def run(
     """
     if suite not in SUITES:
         raise InputError(f"the suite is {suite!r}; it must be one of {', '.join(SUITES)}")
-    place = _device(device)
-    if suite == "batching":
+    place = usable_device(device)
+    if suite in PROGRAMS:
         if contenders or profile:
-            raise InputError("the batching suite times whole models, so it takes no contenders and has no profile")
-        return batching.run(place, quick, only)
-    field = lineup(place, paged=suite == "prefix")
+            raise InputError(f"the {suite} suite times whole programs, so it takes no contenders and has no profile")
+        return PROGRAMS[suite](place, quick, only)
+    field = lineup(place, suite)
     for name, function in (contenders or {}).items():
         if name in field or not callable(function):
             raise InputError(f"contender {name!r} must be a function, with a name other than {', '.join(field)}")
@@ -99,7 +99,7 @@ def _in_turn(calls: list[Timed]) -> Timed:
     return calls[0] if len(calls) == 1 else lambda: next(turns)()
 
 
-def _device(wanted: str | torch.device | None) -> torch.device:
+def usable_device(wanted: str | torch.device | None) -> torch.device:
     if wanted is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import torch
 
+from . import batching, context_parallel, training
 from .decoding import DecodeStep
 from .quantised import Fp8Step
 from .sharing import SharedStep
-from .workloads import Workload
+from .workloads import Workload, log_normal_lengths
 
 
 def hub(device: torch.device, quick: bool) -> Iterator[Workload]:
@@ -38,14 +39,18 @@ def backward(device: torch.device, quick: bool) -> Iterator[Workload]:
     return (_named(replace(workload, backward=True)) for workload in forward(device, quick))
 
 
+def softmax(device: torch.device, quick: bool) -> Iterator[Workload]:
+    """For `fast_softmax`, which only bfloat16 has."""
+    return (_named(replace(workload, dtype=torch.bfloat16)) for workload in forward(device, quick))
+
+
 def ragged(device: torch.device, quick: bool) -> Iterator[Workload]:
     """A packed causal batch with log-normal lengths, and a sliding window."""
     on_cpu = device.type == "cpu"
     tokens, longest, median = (4096, 1024, 160) if on_cpu else (32768, 8192, 512)
     heads, key_heads = ((1, 1) if quick else (8, 8)) if on_cpu else (32, 8)
-    draw, lengths = random.Random(0), [longest, 8]
-    while sum(lengths) < tokens:
-        lengths.append(min(max(round(median * draw.lognormvariate(0, 1.2)), 8), longest))
+    draw = random.Random(0)
+    lengths = [longest, 8, *log_normal_lengths(draw, tokens - longest - 8, longest, median)]
     draw.shuffle(lengths)
     packed = Workload("", tuple(lengths), heads, key_heads, 128, _dtype(device), causal=True)
     windowed = (
@@ -97,12 +102,16 @@ WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
     "hub": hub,
     "forward": forward,
     "backward": backward,
+    "deterministic": backward,
+    "softmax": softmax,
     "ragged": ragged,
     "decode": decode,
     "fp8": fp8,
     "prefix": prefix,
 }
-SUITES = (*WORKLOADS, "batching")
+# These time whole programs.
+PROGRAMS = {"batching": batching.run, "training": training.run, "distributed": context_parallel.run}
+SUITES = (*WORKLOADS, *PROGRAMS)
 
 
 def _dtype(device: torch.device) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import random
 from typing import Any, NamedTuple
 
 import torch
@@ -97,6 +98,14 @@ class Workload:
     def visible(self, rows: Tensor, length: int) -> Tensor:
         behind = rows[:, None] - torch.arange(length, device=rows.device)
         return (behind >= (0 if self.causal else -length)) & (behind <= (self.window if self.window >= 0 else length))
+
+
+def log_normal_lengths(draw: random.Random, tokens: int, longest: int, median: int) -> list[int]:
+    """From 8 to `longest`, until there are at least so many tokens."""
+    lengths: list[int] = []
+    while sum(lengths) < tokens:
+        lengths.append(min(max(round(median * draw.lognormvariate(0, 1.2)), 8), longest))
+    return lengths
 
 
 def plain_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None) -> Tensor:
