@@ -116,6 +116,7 @@ def test_building_again_keeps_what_lies_beside_the_build(tmp_path):
     ("built", "name", "text"),
     [
         (False, "notes.txt", "mine"),
+        (False, "README.md", "mine"),
         (False, "build/lib/x.py", "mine"),
         (False, "build/torch-cpu/metadata.json", '{"name": "pureflash", "digest": {"files": {}}}'),
         (True, "build/notes.txt", "mine"),
@@ -149,4 +150,20 @@ def test_a_failed_write_leaves_the_earlier_build(tmp_path):
     before = contents(tmp_path)
     with mock.patch.object(pathlib.Path, "write_bytes", side_effect=[1, OSError("full")]), pytest.raises(OSError):
         hub.build(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_it_builds_again_after_it_was_killed_or_its_build_was_deleted(tmp_path):
+    code = f"""
+import os, pathlib
+from pureflash.integrations import hub
+pathlib.Path.write_bytes = lambda *_: os._exit(0)
+hub.build(pathlib.Path({str(tmp_path)!r}))
+"""
+    run_python(tmp_path, "-c", code)
+    assert any(tmp_path.iterdir()) and not (tmp_path / "build").exists()
+    hub.build(tmp_path)
+    before = contents(tmp_path)
+    shutil.rmtree(tmp_path / "build")
+    hub.build(tmp_path)
     assert contents(tmp_path) == before

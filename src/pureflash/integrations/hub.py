@@ -19,6 +19,7 @@ VERSION = 1  # of the interface; on the Hub it names the branch, v1
 BACKENDS = ("cpu", "cuda", "metal", "rocm", "xpu")
 _PACKAGE = Path(__file__).resolve().parents[1]
 _METADATA = "metadata.json"
+_SCRATCH = ".pureflash-build-"
 _SUBMODULES = b"""
 # Clients of the Hub kernel reach these as attributes.
 from . import bert_padding, flash_attn_interface
@@ -47,7 +48,8 @@ def build(folder: Path) -> None:
     files = {path.relative_to(_PACKAGE).as_posix(): path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py"))}
     files["__init__.py"] += _SUBMODULES
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that a full disk leaves the earlier build whole
+    # Staged, so that a full disk leaves the earlier build whole.
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
         staged = Path(scratch, "build")
         for backend in BACKENDS:
             metadata = json.dumps(_metadata(backend, files), indent=2).encode()
@@ -84,7 +86,7 @@ def _digest(content: bytes) -> str:
 def _check_writable(folder: Path) -> None:
     if folder.resolve().is_relative_to(_PACKAGE):
         raise InputError(f"{folder} is inside the package that is to be copied; name a folder elsewhere")
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if not folder.exists() or (folder.is_dir() and all(map(_is_leftover, folder.iterdir()))):
         return
     variants = sorted(folder.glob("build/*"))
     if not variants:
@@ -92,6 +94,12 @@ def _check_writable(folder: Path) -> None:
     for variant in variants:
         if stranger := _stranger(variant):
             raise InputError(f"{stranger} is not as build-hub wrote it, and would be lost; name a new or empty folder")
+
+
+def _is_leftover(path: Path) -> bool:
+    """What remains of our work when the process was killed, or `build/` was deleted."""
+    is_card = path.name == "README.md" and path.is_file() and path.read_text("utf-8", "replace") == _CARD
+    return is_card or path.name.startswith(_SCRATCH)
 
 
 def _stranger(variant: Path) -> Path | None:
