@@ -122,6 +122,7 @@ def test_building_again_keeps_what_lies_beside_the_build(tmp_path):
         (True, "build/notes.txt", "mine"),
         (True, "build/torch-cuda/mine.py", "mine"),
         (True, "build/torch-cuda/ops.py", "edited"),
+        (True, "build/torch-cuda/__pycache__/notes.txt", "mine"),
         (True, "build/torch-cuda/metadata.json", "[]"),
     ],
 )
@@ -132,6 +133,30 @@ def test_it_overwrites_nothing_that_it_did_not_write(tmp_path, built, name, text
     (tmp_path / name).write_text(text)
     before = contents(tmp_path)
     with pytest.raises(pureflash.InputError, match="name a new or empty folder"):
+        hub.build(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def edit_metadata(build):
+    path = build / "torch-cpu/metadata.json"
+    path.write_text(path.read_text().replace('"version": 1', '"version": 3'))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        edit_metadata,
+        lambda build: shutil.copytree(build / "torch-cpu", build / "torch-npu"),
+        lambda build: (build / "torch-cpu/link").symlink_to(build / "torch-cuda"),
+        lambda build: build.symlink_to(build.rename(build.with_name("elsewhere"))),
+    ],
+    ids=["edited metadata", "copied variant", "link in a variant", "build is a link"],
+)
+def test_it_undoes_no_change_to_a_build(tmp_path, change):
+    hub.build(tmp_path)
+    change(tmp_path / "build")
+    before = contents(tmp_path)
+    with pytest.raises(pureflash.InputError, match="would be lost"):
         hub.build(tmp_path)
     assert contents(tmp_path) == before
 

@@ -66,10 +66,8 @@ def build(folder: Path) -> None:
 
 def _metadata(backend: str, files: dict[str, bytes]) -> dict[str, Any]:
     digests = {name: _digest(content) for name, content in files.items()}
-    return {
+    fields = {
         "name": NAME,
-        # The library keeps one module for an id, and our ops are named after the module.
-        "id": f"_{NAME}_{backend}_{hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:12]}",
         "version": VERSION,
         "license": "Apache-2.0",
         "python-depends": [],  # the library refuses "triton" here; torch brings it
@@ -77,6 +75,12 @@ def _metadata(backend: str, files: dict[str, bytes]) -> dict[str, Any]:
         "digest": {"algorithm": "sha256", "files": digests},
         "pureflash-version": __version__,
     }
+    return {"id": _id(fields)} | fields
+
+
+def _id(fields: dict[str, Any]) -> str:
+    """The library keeps one module for an id, and our ops are named after the module."""
+    return f"_{NAME}_{fields['backend']['type']}_{hashlib.sha256(json.dumps(fields).encode()).hexdigest()[:12]}"
 
 
 def _digest(content: bytes) -> str:
@@ -91,9 +95,9 @@ def _check_writable(folder: Path) -> None:
     variants = sorted(folder.glob("build/*"))
     if not variants:
         raise InputError(f"{folder} exists, and build-hub did not write it; name a new or empty folder")
-    for variant in variants:
-        if stranger := _stranger(variant):
-            raise InputError(f"{stranger} is not as build-hub wrote it, and would be lost; name a new or empty folder")
+    links = [path for path in (folder / "build", *folder.glob("build/**/*")) if path.is_symlink()]
+    if stranger := next(filter(None, [*links, *map(_stranger, variants)]), None):
+        raise InputError(f"{stranger} is not as build-hub wrote it, and would be lost; name a new or empty folder")
 
 
 def _is_leftover(path: Path) -> bool:
@@ -103,17 +107,18 @@ def _is_leftover(path: Path) -> bool:
 
 
 def _stranger(variant: Path) -> Path | None:
-    """Something in a variant that we did not write. Its metadata lists all that we did."""
+    """Something in a variant that we did not write. Its metadata lists all that we did, and its id hashes that."""
     try:
         metadata = json.loads((variant / _METADATA).read_bytes())
         digests = dict(metadata["digest"]["files"])
+        is_ours = metadata.pop("id") == _id(metadata) and variant.name == f"torch-{metadata['backend']['type']}"
     except (OSError, ValueError, LookupError, TypeError):
         return variant
-    if "pureflash-version" not in metadata:
+    if not is_ours:
         return variant
     for path in sorted(variant.rglob("*")):
         name = path.relative_to(variant).as_posix()
-        is_content = path.is_file() and name != _METADATA and path.parent.name != "__pycache__"
+        is_content = path.is_file() and name != _METADATA and not path.match("__pycache__/*.pyc")
         if is_content and digests.get(name) != _digest(path.read_bytes()):
             return path
     return None
