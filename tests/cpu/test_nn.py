@@ -76,6 +76,15 @@ def test_uneven_prompts_and_a_full_cache():
     assert_close(module(x[[0, 1], [3, 7], None], cache=cache)[:, 0], module(x)[[0, 1], [3, 7]])
 
 
+@torch.no_grad()
+def test_a_cache_with_other_rotary_tables_is_refused():
+    module, x = made(DECODER)
+    cache = made(dataclasses.replace(DECODER, rotary_base=50.0))[0].new_cache(2, 11)
+    with pytest.raises(pureflash.InputError, match="another config"):
+        module(x, cache=cache)
+    assert not cache.lengths.any()
+
+
 def test_dropout_only_in_training():
     module, x = made(dataclasses.replace(DECODER, dropout_p=0.5))
     assert not torch.equal(module(x), module(x))

@@ -22,6 +22,7 @@ class KVCache:
     v: Tensor
     lengths: Tensor  # (B,) int32: each sequence's tokens. Lowering one forgets the tokens after it
     rotary_tables: tuple[Tensor, Tensor] | tuple[None, None]
+    config: AttentionConfig  # of the module that made it
     used: int = 0  # at least the longest of `lengths`, but known without waiting for the device
 
     def reset(self) -> None:
@@ -97,7 +98,7 @@ class Attention(torch.nn.Module):
         config, weight = self.config, self.k_proj.weight
         k, v = (weight.new_empty(batch_size, capacity, config.key_heads, config.head_size, dtype=dtype) for _ in "kv")
         tables = self._rotary_tables(capacity, k.device) if config.rotary_dim else (None, None)
-        return KVCache(k, v, k.new_zeros(batch_size, dtype=torch.int32), tables)
+        return KVCache(k, v, k.new_zeros(batch_size, dtype=torch.int32), tables, config)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
         config, rows = self.config, q.shape[-3]
@@ -114,6 +115,8 @@ class Attention(torch.nn.Module):
         config, (batch, tokens) = self.config, q.shape[:2]
         if not isinstance(cache, KVCache):
             raise InputError(f"cache must come from new_cache(), not be a {type(cache).__name__}")
+        if cache.config != config:
+            raise InputError("the cache was made by a module with another config; call new_cache() on this one")
         if q.requires_grad or k.requires_grad or v.requires_grad:
             raise InputError("a call with a cache has no backward pass; make it under torch.no_grad()")
         if self.training and config.dropout_p:
