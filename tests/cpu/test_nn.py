@@ -85,6 +85,17 @@ def test_a_cache_with_other_rotary_tables_is_refused():
     assert not cache.lengths.any()
 
 
+def test_a_cache_outlives_inference_mode():
+    module, x = made(DECODER)
+    with torch.inference_mode():
+        cache = module.new_cache(2, 11)
+        module(x[:, :6], cache=cache)
+    with torch.no_grad():
+        assert_close(module(x[:, 6:], cache=cache), module(x)[:, 6:])
+    cache.reset()
+    assert not cache.lengths.any()
+
+
 def test_dropout_only_in_training():
     module, x = made(dataclasses.replace(DECODER, dropout_p=0.5))
     assert not torch.equal(module(x), module(x))

@@ -90,6 +90,7 @@ class Attention(torch.nn.Module):
             raise InputError("a cache takes neither attn_mask nor cu_seqlens; for uneven prompts, set cache.lengths")
         return self.o_proj(out.flatten(-2))
 
+    @torch.inference_mode(False)  # or it could not be filled or reset outside that mode
     def new_cache(self, batch_size: int, capacity: int, *, dtype: torch.dtype | None = None) -> KVCache:
         """An empty cache for `capacity` tokens a sequence, on the module's device, by default in its type."""
         for name, size in (("batch_size", batch_size), ("capacity", capacity)):
