@@ -136,6 +136,8 @@ def test_bad_calls():
     cache = module.new_cache(2, 11)
     for call, message in (
         (lambda: module(x[0]), r"x has shape \(11, 24\); it must be \(batch, length, 24\)"),
+        (lambda: module(x[0], cu_seqlens=[0, 11]), "cu_seqlens must be a tensor, not list"),
+        (lambda: module(x[0], cu_seqlens=torch.tensor([[0, 11]]).int()), r"cu_seqlens has shape \(1, 2\)"),
         (lambda: module(x, cache=cache), r"torch.no_grad\(\)"),
         (lambda: module(x, cache=cache, attn_mask=x), "neither attn_mask nor cu_seqlens"),
         (lambda: torch.no_grad()(module)(x[:1], cache=cache), "batch size 1; the cache was made for 2"),

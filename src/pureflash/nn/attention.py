@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import rotary
+from .. import checks, rotary
 from ..errors import InputError
 from ..fa2 import flash_attn_func, flash_attn_varlen_func
 from ..kvcache import flash_attn_with_kvcache
@@ -103,6 +103,9 @@ class Attention(torch.nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
         config, rows = self.config, q.shape[-3]
+        if cu_seqlens is not None:
+            checks.tensor("cu_seqlens", cu_seqlens, (torch.int32,), q.device)
+            checks.offsets("cu_seqlens", cu_seqlens, max(cu_seqlens.numel() - 1, 0), q)
         if config.rotary_dim:
             turning: Any = *self._rotary_tables(rows, q.device), config.rotary_interleaved, False, 0, cu_seqlens
             q, k = rotary.apply_rotary_emb(q, *turning), rotary.apply_rotary_emb(k, *turning)
