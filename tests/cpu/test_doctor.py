@@ -67,6 +67,18 @@ def test_a_cached_kernel_without_a_name(site, monkeypatch):
     assert not list(hub_kernels.cached())
 
 
+def test_the_hubs_own_cache_and_a_broken_huggingface_hub(site, monkeypatch):
+    pytest.importorskip("huggingface_hub")
+    monkeypatch.delenv("KERNELS_CACHE")
+    monkeypatch.setenv("HF_HUB_CACHE", str(site / "cache"))
+    cache_kernel(site, "kernels-community--flash-attn2", {})
+    (finding,) = hub_kernels.cached()
+    assert "lacks `name`" in finding.state
+    write(site / "huggingface_hub/__init__.py", "raise ImportError('no httpx')")
+    (finding,) = hub_kernels.cached()
+    assert "no httpx" in finding.state and finding.fix
+
+
 @pytest.mark.parametrize(("setting", "state"), [("", "loads nothing"), ("a/b=absent", "which holds no kernel")])
 def test_a_bad_local_kernels(monkeypatch, setting, state):
     monkeypatch.setenv("LOCAL_KERNELS", setting)

@@ -1,7 +1,6 @@
 """The doctor's findings on Hugging Face's `kernels`: what LOCAL_KERNELS replaces, and what is in the cache."""
 
 import contextlib
-import importlib
 import importlib.util
 import json
 import os
@@ -62,7 +61,10 @@ def cached() -> Iterator[Finding]:
     """The snapshots that today's loader cannot read, unless LOCAL_KERNELS stands in front of them."""
     cache = os.environ.get("KERNELS_CACHE")
     if not cache and importlib.util.find_spec("huggingface_hub"):
-        cache = importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE
+        try:
+            cache = probes.run(probes.hub_cache)
+        except probes.Failed as error:
+            yield Finding("Hub cache", f"huggingface_hub does not import: {error}", "Install huggingface_hub again.")
     files = Path(cache).glob("*--*/snapshots/*/build/*/metadata.json") if cache else ()
     for snapshot in sorted({file.parents[2] for file in files if "name" not in _read(file)}):
         repository = "/".join(snapshot.parents[1].name.split("--")[1:])

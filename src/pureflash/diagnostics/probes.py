@@ -61,6 +61,10 @@ def load_kernel(folder: str) -> None:
     importlib.import_module("kernels").get_local_kernel(Path(folder))
 
 
+def hub_cache() -> str:
+    return importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE
+
+
 def kernels_wanted() -> str | None:
     """The releases of `kernels` that transformers takes, if the installed one is not among them."""
     utils = importlib.import_module("transformers.utils.import_utils")
