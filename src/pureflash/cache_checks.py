@@ -86,7 +86,7 @@ def describe(given: Tensors, settings: Settings) -> Problem:
     )
     lengths = given.cache_seqlens
     appended = _check_new(cache, problem, lengths)
-    _check_rotary(cache, problem, room)
+    _check_rotary(cache, problem, room, appended)
     lengths = room if lengths is None and packing is not None else lengths
     if isinstance(lengths, (int, torch.SymInt)):
         if not -1 <= lengths <= room - appended:
@@ -164,7 +164,7 @@ def _check_new(cache: Cache, problem: Problem, lengths: int | Tensor | None) -> 
     return count if cache.cu_seqlens_new is None else 0
 
 
-def _check_rotary(cache: Cache, problem: Problem, room: int) -> None:
+def _check_rotary(cache: Cache, problem: Problem, room: int, appended: int) -> None:
     cos, sin, dim, device = cache.rotary_cos, cache.rotary_sin, problem.q.shape[-1], problem.q.device
     if cos is None and sin is None:
         if cache.rotary_seqlens is not None:
@@ -178,4 +178,8 @@ def _check_rotary(cache: Cache, problem: Problem, room: int) -> None:
         raise InputError(f"rotary_cos has shape {tuple(cos.shape)}; it must be (at least {room}, at most {dim // 2})")
     checks.shaped("rotary_sin", sin, cos.shape, cos.dtype, device)
     if cache.rotary_seqlens is not None:
-        checks.within("rotary_seqlens", cache.rotary_seqlens, cos.shape[0], f"a position from 0 to {cos.shape[0]}")
+        # Only on the host can `within` look, and only there is the subtraction free of a launch.
+        offsets = cache.cu_seqlens_new
+        counts = offsets.diff() if offsets is not None and offsets.is_cpu else appended
+        rule = f"0 or more, and leave the new keys room in the {cos.shape[0]} positions of rotary_cos"
+        checks.within("rotary_seqlens", cache.rotary_seqlens, cos.shape[0] - counts, rule)

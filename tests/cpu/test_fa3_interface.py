@@ -35,6 +35,11 @@ def cached(q=X, cache=X, **options):
     return fa3.flash_attn_with_kvcache(q, cache.clone(), cache.clone(), **options)
 
 
+def turning(new, positions, **options):
+    angles = {"rotary_cos": ANGLES, "rotary_sin": ANGLES, "rotary_seqlens": OFFSETS.new_tensor(positions)}
+    return cached(k=new, v=new, cache_seqlens=0, **angles, **options)
+
+
 def packed(**options):
     return fa3.flash_attn_varlen_func(ROWS, ROWS, ROWS, OFFSETS, OFFSETS, 4, 4, **options)
 
@@ -68,10 +73,9 @@ BAD = [
     ("cu_seqlens_k_new ends at 8", lambda: cached(k=X[0], v=X[0], cache_seqlens=0, cu_seqlens_k_new=OFFSETS)),
     ("1 keys and 4 new", lambda: cached(k=ROWS, v=ROWS, cache_seqlens=1, cu_seqlens_k_new=OFFSETS)),
     ("rotary_seqlens .* needs rotary_cos", lambda: cached(rotary_seqlens=PAIR)),
-    (
-        r"rotary_seqlens\[1\] is 8",
-        lambda: cached(k=X, v=X, cache_seqlens=0, rotary_cos=ANGLES, rotary_sin=ANGLES, rotary_seqlens=PAIR),
-    ),
+    (r"rotary_seqlens\[1\] is 8", lambda: turning(X, [0, 8])),
+    (r"rotary_seqlens\[1\] is 1", lambda: turning(X, [0, 1])),
+    (r"rotary_seqlens\[1\] is 1", lambda: turning(ROWS, [0, 1], cu_seqlens_k_new=OFFSETS)),
     ("out_partial is", lambda: fa3.flash_attn_combine(X, X[..., 0])),
     ("lse_partial has shape", lambda: fa3.flash_attn_combine(X[None], X[None, ..., 0].mT)),
     ("out is torch.float32", lambda: fa3.flash_attn_combine(X[None], X[None, ..., 0], X.clone(), torch.float16)),
