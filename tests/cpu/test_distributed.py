@@ -151,6 +151,7 @@ def operands(**shape):
         (operands(), {"layout": "contiguous"}, "layout = contiguous"),
         (operands(), {"softmax_scale": 0.5}, "softmax_scale = 0.5"),
         (operands(), {"softcap": 3.0}, "softcap = 3.0"),
+        (operands(), {"deterministic": True}, "deterministic = True"),
         # These are wrong even alone, so one rank has an error before it hears of the others.
         (operands(heads=(8, 3)), {}, "multiple of the 3 heads"),
         (operands(lengths=(39, 39)), {}, "needs a multiple of 2"),

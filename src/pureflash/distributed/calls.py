@@ -27,5 +27,5 @@ def describe(
     check_rows("q", q, 1, layout)
     check_rows("k", k, 1, layout)
     call.update(q=problem.q, k=problem.k, v=problem.v, layout=layout, softmax_scale=problem.scale)
-    call.update(causal=bool(causal), window_size=window, softcap=problem.softcap)
+    call.update(causal=bool(causal), window_size=window, softcap=problem.softcap, deterministic=problem.deterministic)
     return problem, layout
