@@ -48,6 +48,16 @@ def test_named_case(target, name):
         cache_cases.check(NAMED[name], target.backend, dtype, target.device)
 
 
+def test_a_descale_of_zero_stores_no_nan(target):
+    inputs = CacheInputs(NAMED["one token"], BF16, target.device)
+    for name in "kv":
+        inputs.arguments[name][..., :2] = 0
+        inputs.arguments[f"{name}_descale"].zero_()
+    with pureflash.backend(target.backend):
+        assert not inputs.call().any()
+    assert inputs.pool.float()[inputs.slots(0, 150, 151)].isfinite().all()
+
+
 def test_new_tokens_saturate(target):
     inputs = CacheInputs(NAMED["one token"], BF16, target.device)
     inputs.arguments["k"][..., :2] = torch.tensor([1e4, -torch.inf])

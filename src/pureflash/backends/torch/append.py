@@ -41,5 +41,5 @@ def appended(problem: Problem) -> Problem:
 
 
 def _quantised(x: Tensor, descale: Tensor | None, sequences: Tensor) -> Tensor:
-    x = x.float() if descale is None else x.float() / descale[sequences, :, None]
+    x = x.float() if descale is None else (x.float() / descale[sequences, :, None]).masked_fill(x == 0, 0)
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)

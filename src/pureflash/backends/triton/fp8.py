@@ -70,7 +70,7 @@ def stored(block, source, cache, descale, sequence, key_head):
     if cache.ptr.dtype.element_ty.is_fp8():
         wide = block.to(tl.float32)
         if descale is not None and not source.ptr.dtype.element_ty.is_fp8():
-            wide = tl.math.div_rn(wide, factor(descale, sequence.index, key_head))
+            wide = tl.where(wide == 0, wide, tl.math.div_rn(wide, factor(descale, sequence.index, key_head)))
         block = tl.clamp(wide, -LARGEST, LARGEST, tl.PropagateNan.ALL).to(cache.ptr.dtype.element_ty)
     return block
 
