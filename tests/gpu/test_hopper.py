@@ -60,7 +60,7 @@ def test_schedules(batch, len_q, len_k, heads, dim, window):
         packed([(300, 2000), (1, 700), (200, 200)], heads=32, key_heads=8, dim=128, causal=True, page=16),
         dense(900, 900, heads=16, key_heads=4, dim=256, causal=True),
         dense(700, 1500, heads=24, key_heads=24, dim=128, window=(200, 70), deterministic=True),
-        dense(1500, 700, heads=24, key_heads=24, window=(200, 0)),
+        dense(1500, 700, heads=24, key_heads=8, window=(200, 0)),
         dense(600, 600, batch=9, heads=28, key_heads=4, dim=96, causal=True),
         dense(2100, 2100, batch=1, heads=6, key_heads=1, dim=128),
         packed([(n, n + 9) for n in (900, 8, 0, 700, 193)], heads=16, key_heads=8, dim=192, dim_v=128, causal=True),

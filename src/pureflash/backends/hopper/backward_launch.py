@@ -15,7 +15,7 @@ from ..shared.scores import Alterations
 from ..shared.sequences import Batch, count_tiles
 from ..shared.tickets import Workspace
 from ..triton import host as portable
-from ..triton.arguments import call_of, strided, variant_of
+from ..triton.arguments import Call, call_of, strided, variant_of
 from ..triton.tiles import Tile
 from . import backward_sums, boxes, products, schedule, workspace
 from .backward_kernel import Rows, hopper_backward
@@ -76,7 +76,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     BEFORE.launch(q.device, blocks, (call, *rows, strided(dq), buffers), before)
 
     describe, group = boxes.flat if packed else described, call.heads // call.key_heads
-    parts = _parts(group, call.key_heads * count_tiles(batch, batch.rows_k, variant.block_n), q.device)
+    parts = _parts(call, variant, q.device)
     dk, dv = (x.new_empty(*x.shape[:-2], call.key_heads * parts, x.shape[-1]) for x in (k, v))
     q_source, k_source, v_source, dout_source = map(describe, (q, k, v, dout))
     terms_source, left, right = _whole(terms), problem.window_left, problem.window_right
@@ -104,8 +104,13 @@ def _whole(x: Tensor) -> Described:
     return x, x.data_ptr(), x.shape, x.stride()
 
 
-def _parts(group: int, tiles: int, device: torch.device) -> int:
-    """Among how many tiles the query heads of a key head are shared out, so that all processors have work."""
+def _parts(call: Call, variant: Variant, device: torch.device) -> int:
+    """Among how many tiles the query heads of a key head are shared out."""
+    batch, group = call.batch, call.heads // call.key_heads
+    # Under a sliding window the next tile reads a block later by a step for each head, and by then it has left L2.
+    if 0 <= call.window_left < batch.rows_q // (max(batch.size, 1) if variant.packed else 1) // 2:
+        return group
+    tiles = call.key_heads * count_tiles(batch, batch.rows_k, variant.block_n)
     enough = 2 * gpu(device).processors  # type: ignore[union-attr]
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
 
