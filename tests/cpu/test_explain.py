@@ -18,7 +18,7 @@ pytest.importorskip("triton")
 
 X = torch.randn(1, 40, 2, 16, dtype=torch.float16)
 LONG = torch.randn(1, 600, 2, 16, dtype=torch.float16)
-WIDE = torch.randn(1, 40, 1, 192, dtype=torch.float16)
+WIDE = torch.randn(1, 40, 1, 264, dtype=torch.float16)
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def h100(monkeypatch):
         (X, X, {}, ["hopper", "hopper"], "forward: hopper\nbackward: hopper"),
         (X.float(), X.float(), {}, ["triton", "triton"], "not hopper: it takes float16 and bfloat16"),
         (X.double(), X.double(), {}, ["torch", "torch"], "not triton: it takes float16, bfloat16 and float32"),
-        (WIDE, WIDE, {}, ["hopper", "triton"], "128 backward, not 192"),
+        (WIDE, WIDE, {}, ["triton", "triton"], "up to 256, not 264"),
         (X[:, :1], LONG, {}, ["triton", "triton"], "decode kernel"),
         (X[:, :8], X, {}, ["hopper", "triton"], "whole tiles"),
         (X, X[:, :0], {}, ["torch", "torch"], "empty"),
@@ -117,7 +117,7 @@ def test_a_compiled_function_and_a_raw_backward_op():
 
 
 def test_bad_calls():
-    with pytest.raises(pureflash.InputError, match="k has head size 192"):
+    with pytest.raises(pureflash.InputError, match="k has head size 264"):
         pureflash.explain(X, WIDE, WIDE)
     with pytest.raises(pureflash.InputError, match="function="):
         pureflash.explain(pureflash.flash_attn_func, X, X, X)
