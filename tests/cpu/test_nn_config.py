@@ -52,6 +52,8 @@ def test_files_as_editors_save_them(read, encoding, line_end):
         (TEXT.replace("num_heads: 8\n", ""), "the key num_heads is missing"),
         (TEXT.replace("embed_dim: ", "embed_dim:\xa0"), "(?s)line 3.*no-break spaces"),
         (f"```yaml\n{TEXT}```", "(?s)line 1.*code fence"),
+        (TEXT.replace("true", "!!bool maybe"), "not valid YAML: 'maybe'"),
+        pytest.param("[" * 3000, "not valid YAML: maximum recursion", id="deep"),
         ("", "it holds nothing"),
         pytest.param("#" * 70_000, "the limit for a file of settings is 65536", id="large"),
     ],

@@ -31,7 +31,7 @@ def read_mapping(path: str | os.PathLike[str]) -> dict[Any, Any]:
     try:
         with open(path, "rb") as file:
             settings = yaml.load(file, _Loader)
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, KeyError, RecursionError) as error:  # PyYAML lets these through
         raise InputError(f"it is not valid YAML: {error}\n{_FORM}") from None
     if not isinstance(settings, dict):
         raise InputError(f"it holds {'nothing' if settings is None else repr(settings)[:60]}. {_FORM}")
