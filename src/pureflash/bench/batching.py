@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 from ..errors import InputError
 from ..integrations import register
 from .contenders import OURS
-from .results import Result, failure
+from .results import Result, failure, set_speedups
 
 QWEN3_0_6B = {
     "vocab_size": 151936,
@@ -54,9 +54,7 @@ def run(device: torch.device, quick: bool, only: str) -> list[Result]:
                 _measure(model.eval(), *CONTENDERS[name], job, result)
             except Exception as error:
                 result.error = failure(error)
-        for result in row.values():
-            if result.p50_ms and (baseline_ms := row[BASELINE].p50_ms):
-                result.baseline, result.speedup = BASELINE, baseline_ms / result.p50_ms
+        set_speedups(row, BASELINE)
         results += row.values()
     return results
 

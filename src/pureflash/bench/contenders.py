@@ -18,10 +18,8 @@ Timed = Callable[[], Any]
 # Prepares what is not timed. It raises if the contender is missing or does not take the workload.
 Contender = Callable[[Workload, Inputs], Timed]
 aten: Any = torch.ops.aten
-_OPTIONS = {
-    "deterministic": "deterministic",
-    "softmax": "fast_softmax",
-}  # of the suites that time one against the default
+# Of the suites that time one against the default.
+_OPTIONS = {"deterministic": "deterministic", "softmax": "fast_softmax"}
 
 
 def calling(function: Callable[..., Any]) -> Contender:

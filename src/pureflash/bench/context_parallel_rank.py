@@ -18,7 +18,7 @@ from . import timing
 from .contenders import OURS, Timed, as_list, calling
 from .context_parallel import workloads
 from .report import table
-from .results import Result
+from .results import Result, set_speedups
 from .workloads import Inputs, Workload, compare
 
 BASELINE = "one-device"
@@ -53,7 +53,7 @@ def _race(workload: Workload, device: torch.device, rounds: int) -> list[Result]
     for name, seconds in times.items():
         result = results[name]
         result.p50_ms, result.tflops = seconds * 1e3, workload.flops and workload.flops / seconds / 1e12
-        result.baseline, result.speedup = BASELINE, times[BASELINE] / seconds
+    set_speedups(results, BASELINE)
     return list(results.values())
 
 

@@ -1,6 +1,7 @@
 """What a race finds."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import torch
 
@@ -29,6 +30,13 @@ class Result:
     @classmethod
     def on(cls, device: torch.device, workload: str, contender: str) -> "Result":
         return cls(workload, contender, torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
+
+
+def set_speedups(row: Mapping[str, Result], baseline: str) -> None:
+    """For the contenders on one workload that ran, if the baseline did."""
+    for result in row.values():
+        if result.p50_ms and (baseline_ms := row[baseline].p50_ms):
+            result.baseline, result.speedup = baseline, baseline_ms / result.p50_ms
 
 
 def failure(error: Exception) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..integrations import register
 from .contenders import OURS
-from .results import Result, failure
+from .results import Result, failure, set_speedups
 from .workloads import compare, log_normal_lengths
 
 # Four of Llama 3.2 1B's layers, under a smaller vocabulary.
@@ -41,10 +41,9 @@ def run(device: torch.device, quick: bool, only: str) -> list[Result]:
             result.p50_ms, result.tokens_per_s = seconds * 1e3, tokens / seconds
         except Exception as error:
             result.error = failure(error)
-    for name, result in results.items():
-        if result.p50_ms and (baseline_ms := results[BASELINE].p50_ms):
-            result.ok, result.absmax = compare([losses[name]], [losses[BASELINE]])
-            result.baseline, result.speedup = BASELINE, baseline_ms / result.p50_ms
+    set_speedups(results, BASELINE)
+    for name in losses if BASELINE in losses else ():
+        results[name].ok, results[name].absmax = compare([losses[name]], [losses[BASELINE]])
     return list(results.values())
 
 
