@@ -60,6 +60,7 @@ def test_users_contenders_are_rows_whatever_they_do(tmp_path):
         ("deterministic", "512_h4"),
         ("softmax", "512_h4"),
         ("training", ""),
+        *(("models", only) for only in ("bert_dropout", "padding", "t5", "minilm", "sd15_cross", "speculative")),
     ],
 )
 def test_other_suites(suite, only):

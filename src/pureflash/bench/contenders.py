@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import dispatch, fa2, kvcache
 from .decoding import DecodeStep
-from .workloads import Inputs, Workload
+from .workloads import Inputs, Workload, additive
 
 OURS = "pureflash"
 Timed = Callable[[], Any]
@@ -49,7 +49,10 @@ def lineup(device: torch.device, suite: str) -> dict[str, Contender]:
     return {
         OURS: _ours,
         "torch-fa2": calling(_torch_fa2),
-        "torch-cudnn": calling(_torch_cudnn),
+        "torch-cudnn": _heads_first(aten._scaled_dot_product_cudnn_attention),
+        **(
+            {"torch-efficient": _heads_first(aten._scaled_dot_product_efficient_attention)} if suite == "models" else {}
+        ),
         "fa2": _from_module(_fa2),
         "fa3": _from_module(_fa3),
         "fa4": _from_module(_fa4, no_limit=None),
@@ -130,34 +133,62 @@ def _torch_fa2(
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int = 0,
     max_seqlen_k: int = 0,
+    dropout_p: float = 0.0,
 ) -> Any:
     """The op behind `SDPBackend.FLASH_ATTENTION`. It also takes windows and packed sequences."""
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q or q.shape[1], max_seqlen_k or k.shape[1]
     left, right = window_size
     return aten._flash_attention_forward(
-        q, k, v, *lengths, 0.0, causal, False, window_size_left=left, window_size_right=right
+        q, k, v, *lengths, dropout_p, causal, False, window_size_left=left, window_size_right=right
     )
 
 
-def _torch_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool = False, **others: Any) -> Tensor:
-    if others:
-        raise NotImplementedError(f"takes no {next(iter(others))}")
-    heads_first = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    return aten._scaled_dot_product_cudnn_attention(*heads_first, None, q.requires_grad, 0.0, causal)[0].transpose(1, 2)
+def _torch_mask(workload: Workload, inputs: Inputs) -> Tensor | None:
+    """The additive mask that stands in for the options that PyTorch lacks."""
+    if workload.softcap:
+        raise NotImplementedError("takes no softcap")
+    longest, device, mask = max(workload.lengths), inputs.q.device, inputs.options.get("attn_mask")
+    if workload.packed or workload.window >= 0 or (workload.causal and workload.queries):
+        keys = torch.arange(longest, device=device)
+        mask = workload.visible(keys[-workload.queries :], longest) & _used(workload, device)[:, None, None]
+    return None if mask is None else additive(mask, workload.dtype)
+
+
+def _used(workload: Workload, device: torch.device) -> Tensor:
+    return torch.arange(max(workload.lengths), device=device) < torch.tensor(workload.lengths, device=device)[:, None]
+
+
+def _heads_first(op: Callable[..., Any]) -> Contender:
+    """For one of the ops behind `scaled_dot_product_attention`."""
+
+    def prepare(workload: Workload, inputs: Inputs) -> Timed:
+        if workload.packed or workload.window >= 0:
+            raise NotImplementedError("takes no packed sequences and no window")
+        if op is aten._scaled_dot_product_efficient_attention and workload.heads != workload.key_heads:
+            raise NotImplementedError("takes no grouped heads")
+        (batch, len_q, heads, _), mask = inputs.q.shape, _torch_mask(workload, inputs)
+        if mask is not None and op is aten._scaled_dot_product_efficient_attention:
+            mask = mask.expand(batch, heads, len_q, -1)
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            options = mask, q.requires_grad, workload.dropout, workload.causal and mask is None
+            return op(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *options)[0].transpose(1, 2)
+
+        return _timed(attend, inputs[:3], inputs.dout)
+
+    return prepare
 
 
 def _sdpa(workload: Workload, inputs: Inputs) -> Timed:
-    """With the equivalent mask where it has no such option. Packed sequences are padded beforehand."""
-    longest, device = max(workload.lengths), inputs.q.device
-    positions, mask = torch.arange(longest, device=device), None
-    if workload.packed or workload.window >= 0:
-        used = positions < torch.tensor(workload.lengths, device=device)[:, None]
-        mask = workload.visible(positions, longest) & used[:, None, None]
+    """Packed sequences are padded beforehand."""
+    mask, used = _torch_mask(workload, inputs), _used(workload, inputs.q.device)
 
     def attend(*operands: Tensor) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in operands)
         options = {"is_causal": workload.causal and mask is None, "enable_gqa": workload.heads != workload.key_heads}
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, **options).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, workload.dropout, **options).transpose(
+            1, 2
+        )
 
     if not workload.packed:
         return _timed(attend, inputs[:3], inputs.dout)

@@ -15,6 +15,7 @@ COLD_BYTES = 160e6  # read between two uses of a cache: three times an H100's L2
 class DecodeStep(Workload):
     """One query for each sequence, over `lengths` keys."""
 
+    queries: int = 1
     page: int = 16
 
     @property
@@ -35,7 +36,7 @@ class DecodeStep(Workload):
         queries, keys = ((batch,), (sum(self.lengths),)) if self.packed else ((batch, 1), (batch, self.lengths[0]))
         shapes = (*queries, self.heads), (*keys, self.key_heads), (*keys, self.key_heads)
         q, k, v = (torch.randn((*s, self.dim), device=device, dtype=self.dtype, generator=generator) for s in shapes)
-        return Inputs(q, k, v, self.packing((1,) * batch, device))
+        return Inputs(q, k, v, self.packing(device))
 
     def copies(self, inputs: Inputs) -> list[Inputs]:
         count = 1 if inputs.q.is_cpu else int(COLD_BYTES // self.bytes) + 1
@@ -45,10 +46,7 @@ class DecodeStep(Workload):
         # A key head's queries are taken as rows, which spares the reference a copy of the cache for each.
         queries = inputs.q.view(-1, self.key_heads, self.heads // self.key_heads, self.dim).transpose(1, 2)
         keys, values = self.sequences(inputs, inputs.k), self.sequences(inputs, inputs.v)
-        outs = [
-            plain_attention(q.float(), k.float(), v.float(), None)
-            for q, k, v in zip(queries, keys, values, strict=True)
-        ]
+        outs = [plain_attention(q.float(), k.float(), v.float()) for q, k, v in zip(queries, keys, values, strict=True)]
         return [torch.stack(outs).transpose(1, 2).reshape(inputs.q.shape).to(self.dtype)]
 
     def sequences(self, inputs: Inputs, cache: Tensor) -> Iterable[Tensor]:

@@ -64,7 +64,7 @@ def _race(
         result = results[name]
         try:
             call = _in_turn([prepare(workload, copy) for copy in copies])
-            result.ok, result.absmax = compare(as_list(call()), expected)
+            result.ok, result.absmax = compare(as_list(call()), expected, workload.dropout)
             if name == OURS:
                 result.backend = serving_backend(workload, inputs)
             eager = timing.eager_clock(call, device)

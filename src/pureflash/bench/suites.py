@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from . import batching, context_parallel, training
+from . import batching, context_parallel, models, training
 from .decoding import DecodeStep
 from .quantised import Fp8Step
 from .sharing import SharedStep
@@ -105,6 +105,7 @@ WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
     "deterministic": backward,
     "softmax": softmax,
     "ragged": ragged,
+    "models": models.workloads,
     "decode": decode,
     "fp8": fp8,
     "prefix": prefix,

@@ -43,7 +43,7 @@ def device_clock(call: Timed, estimate: float, copies: int) -> Clock:
     finally:
         graph.capture_end()
 
-    def sample() -> float:
+    def sample(holder: Timed = call) -> float:  # the graph reads tensors that only `call` keeps alive
         time.sleep(REST)
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # while it runs, the timed replay is queued
