@@ -132,7 +132,7 @@ def sinks(s_aux: Tensor, q: Tensor) -> Tensor:
     tensor("s_aux", s_aux, FLOATS, q.device)
     if s_aux.shape != (q.shape[-2],):
         raise InputError(f"s_aux has shape {tuple(s_aux.shape)}; it must be ({q.shape[-2]},), one logit a query head")
-    return s_aux.to(torch.promote_types(q.dtype, torch.float32)).contiguous()
+    return s_aux.to(torch.float64 if q.dtype == torch.float64 else torch.float32).contiguous()
 
 
 def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: bool, takes_fp8: bool) -> None:

@@ -19,7 +19,7 @@ NAMED = {
     "splits": CacheCase((900, 0), fp8="cache", splits=5),
     "rotary, softcap and sinks": CacheCase(fp8="cache", rotary=32, softcap=5.0, sinks=True, dim=48, dim_v=32),
     "prefill": CacheCase((150, -1, 0), fp8="cache", queries=140, new=140, page=16),
-    "queries too": CacheCase(fp8="all", queries=(1, 0, 4, 2), new=(1, 0, 4, 2), page=16),
+    "queries too": CacheCase(fp8="all", queries=(1, 0, 4, 2), new=(1, 0, 4, 2), page=16, sinks=True),
     "queries too, turned prefill": CacheCase((90, 0), fp8="all", queries=140, new=140, rotary=32),
 }
 
