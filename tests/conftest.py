@@ -64,6 +64,7 @@ TARGETS = list(targets())
 
 def pytest_addoption(parser):
     parser.addoption("--full-matrix", action="store_true", help="compile every call for every GPU under every Triton")
+    parser.addoption("--stress", action="store_true", help="collect tests/stress")
 
 
 def pytest_generate_tests(metafunc):
@@ -85,6 +86,6 @@ def pytest_runtest_call(item):
         raise
 
 
-def pytest_ignore_collect(collection_path):
-    needs = {"gpu": HAS_GPU, "compiled": HAS_TRITON}
+def pytest_ignore_collect(collection_path, config):
+    needs = {"gpu": HAS_GPU, "compiled": HAS_TRITON, "stress": config.getoption("stress")}
     return None if needs.get(collection_path.name, True) else True

@@ -1,6 +1,5 @@
 """A call on a KV cache described by its sizes and options, and the check of a backend against the oracle on it."""
 
-import contextlib
 import dataclasses
 import random
 from unittest import mock
@@ -11,7 +10,7 @@ import pureflash
 from pureflash import fa3
 
 from . import oracle
-from .cases import cumulative, dirty_memory
+from .cases import cumulative, dirty_memory, forcing
 
 FP8 = torch.float8_e4m3fn
 SPARE_ROWS = 2  # packed rows after the last sequence
@@ -55,6 +54,12 @@ class CacheCase:
             or any(map(_is_ragged, (self.queries, self.new)))
         )
 
+    @property
+    def suits_hopper(self):
+        paging = not (self.page % 8 or self.leftpad) if self.page else not _is_ragged(self.queries)
+        dims = self.dim, self.dim_v or self.dim
+        return paging and not self.fp8 and all(dim % 8 == 0 and dim <= 256 for dim in dims)
+
     def each(self, count):
         return list(count) if _is_ragged(count) else [count] * len(self.lengths)
 
@@ -71,7 +76,7 @@ class CacheInputs:
         self.queries, self.new = case.each(case.queries), case.each(case.new)
 
         def normal(*shape):
-            return torch.randn(shape, generator=generator).to(device, dtype)
+            return torch.randn(shape, generator=generator).to(device, dtype, non_blocking=True)
 
         def ints(values):
             return torch.as_tensor(values).to(device, torch.int32)
@@ -147,7 +152,8 @@ class CacheInputs:
 
     def slots(self, b, first, stop):
         positions = torch.arange(first, stop)
-        return self.table[b, positions // self.pool.shape[1]], positions % self.pool.shape[1]
+        places = self.table[b, positions // self.pool.shape[1]], positions % self.pool.shape[1]
+        return tuple(x.to(self.pool.device, non_blocking=True) for x in places)
 
     def problem(self):
         with mock.patch("pureflash.ops.forward", side_effect=lambda problem: (problem, None)):
@@ -198,7 +204,8 @@ class CacheInputs:
         if not _is_ragged(case.queries):
             return [torch.stack(parts) for parts in zip(*results, strict=True)]
         out, lse = results[0]
-        spare = out.new_zeros(SPARE_ROWS, *out.shape[1:]), lse.new_full((case.heads, SPARE_ROWS), -torch.inf)
+        no_key = given["s_aux"].to(dtype) if case.sinks else lse.new_full((case.heads,), -torch.inf)
+        spare = out.new_zeros(SPARE_ROWS, *out.shape[1:]), no_key[:, None].expand(-1, SPARE_ROWS)
         return [torch.cat(parts, axis) for axis, parts in enumerate(zip(*results, spare, strict=True))]
 
 
@@ -207,20 +214,25 @@ def check(case, backend, dtype, device, seed=0):
 
 
 def check_inputs(inputs, backend, dtype, device):
+    oracle.assert_small(*errors(inputs, backend, dtype, device))
+
+
+def errors(inputs, backend, dtype, device):
     case, pool = inputs.case, inputs.expected_pool()
     before = {n: x.double() + 0 for n, x in inputs.arguments.items() if torch.is_tensor(x) and "_cache" not in n}
     dirty_memory(device)
-    with pureflash.backend(backend) if backend else contextlib.nullcontext():
+    with forcing(backend):
         out, lse, *_ = inputs.call(return_softmax_lse=True)
     assert out.dtype == dtype and all(torch.equal(inputs.arguments[name].double(), x) for name, x in before.items())
     rtol, atol = (torch.finfo(inputs.pool.dtype).eps, 2**-9 if case.fp8 else 1e-6) if case.rotary else (0, 0)
     torch.testing.assert_close(inputs.pool.to(pool.dtype), pool, rtol=rtol, atol=atol, equal_nan=True)
 
     exact, exact_lse = inputs.expected(torch.float64)
-    oracle.assert_close("out", out, exact, inputs.expected(dtype)[0], 3, dtype)
+    found = [oracle.error("out", out, exact, inputs.expected(dtype)[0], 3, dtype)]
     if not case.rotary:  # where one rounding of a turned query differs, so does the LSE
         shown = exact_lse if case.is_fa3 else exact_lse.nan_to_num(torch.nan, torch.inf, torch.inf)
-        oracle.assert_close("lse", lse, shown, inputs.expected(lse.dtype)[1], 2, dtype)
+        found.append(oracle.error("lse", lse, shown, inputs.expected(lse.dtype)[1], 2, dtype))
+    return found
 
 
 NAMED = {

@@ -1,5 +1,6 @@
 """A call described by its sizes and options, and the check of a backend against the oracle on it."""
 
+import contextlib
 import dataclasses
 import itertools
 
@@ -36,16 +37,40 @@ class Case:
     lse_gradient: bool = False
     deterministic: bool = False
     spread: float = 1.0  # of q and k
+    layout: str = ""  # one of LAYOUTS
+    inference: bool = False
 
     @property
     def suits_hopper(self):
-        paging = not self.page or not (self.page % 8 or self.leftpad or self.dim % 8)
+        unaligned = self.dim % 8 or (self.dim_v or 0) % 8 or self.layout in ("offset", "spaced")
+        paging = not self.page or not (self.page % 8 or self.leftpad or unaligned)
         plain = not (self.mask or self.dropout) and paging
         return plain and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
 
     @property
     def suits_hopper_backward(self):
         return not (self.unused_keys or self.leftpad or self.chunk)
+
+    def has_backward(self, backend):
+        served = {"hopper": self.suits_hopper_backward, "triton": not self.chunk}.get(backend, True)
+        return served and not (self.page or self.inference)
+
+
+def _inside(x, before, after):
+    return torch.nn.functional.pad(x, (before, after), value=torch.nan)[..., before : before + x.shape[-1]]
+
+
+LAYOUTS = {
+    "": torch.clone,
+    "heads first": lambda x: x.transpose(-2, -3).contiguous().transpose(-2, -3),
+    "sliced": lambda x: _inside(x, 8, 16),
+    "offset": lambda x: _inside(x, 1, 2),
+    "spaced": lambda x: _inside(x[..., None], 0, 1)[..., 0],
+}
+
+
+def forcing(backend):
+    return pureflash.backend(backend) if backend else contextlib.nullcontext()
 
 
 def cumulative(lengths, device):
@@ -78,7 +103,7 @@ class Inputs:
             self.mask = ~hide if case.mask == "bool" else self.mask.masked_fill(hide, -torch.inf)
 
     def normal(self, *shape, dtype=torch.float32):
-        return torch.randn(shape, generator=self.generator).to(self.device, dtype)
+        return torch.randn(shape, generator=self.generator).to(self.device, dtype, non_blocking=True)
 
     def rows(self, parts, fill=torch.nan, before=0, after=0):
         """The sequences as one dense or packed tensor."""
@@ -127,19 +152,37 @@ class Inputs:
                 torch.full_like(ends, case.leftpad) if case.leftpad else None,
                 table,
             )
-        self.leaves = _leaves(q=q, k=k, v=v, sinks=self.sinks, mask=self.mask)
-        q, k, v = (self.leaves[name] for name in "qkv")
-        options = case.dropout, case.scale, case.causal, case.window, case.softcap, self.slopes, case.deterministic
-        problem = checks.describe(
-            q, k, v, packing, *options, self.leaves.get("sinks"), self.leaves.get("mask", self.mask), chunk=case.chunk
-        )
+        q, k, v = (LAYOUTS[case.layout](x).detach().requires_grad_() for x in (q, k, v))
+        self.leaves = {"q": q, "k": k, "v": v} | _leaves(sinks=self.sinks, mask=self.mask)
+        self.options = case.dropout, case.scale, case.causal, case.window, case.softcap, self.slopes, case.deterministic
+        self.extras = {"s_aux": self.leaves.get("sinks"), "attn_mask": self.leaves.get("mask", self.mask)}
+        problem = checks.describe(q, k, v, packing, *self.options, **self.extras, chunk=case.chunk)
         return problem._replace(rng_state=torch.tensor([11, 2**31 - 5], device=self.device) if case.dropout else None)
 
-    def expected(self, dtype, keep):
+    def attend(self, problem):
+        """(out, lse), through the public function if there is one for the case."""
+        case, keywords = self.case, self.extras | {"return_lse": True}
+        if case.dropout or case.chunk or case.unused_keys or case.leftpad:
+            return ops.attend(problem)
+        with forcing(problem.backend), torch.set_grad_enabled(not case.inference):
+            if not case.packed:
+                return pureflash.flash_attn_func(*problem[:3], *self.options, **keywords)
+            packing = problem.cu_seqlens_q, problem.cu_seqlens_k, *self.longest
+            keywords["block_table"] = problem.block_table
+            return pureflash.flash_attn_varlen_func(*problem[:3], *packing, *self.options, **keywords)
+
+    def gradients(self, out, lse):
+        upstream = [LAYOUTS[self.case.layout](self.rows(self.dout))]
+        if self.case.lse_gradient:
+            upstream.append(self.lse(self.dlse, 0).to(lse.dtype))
+        found = torch.autograd.grad((out, lse)[: len(upstream)], [*self.leaves.values()], upstream, retain_graph=True)
+        return {f"d{name}": x for name, x in zip(self.leaves, found, strict=True)}
+
+    def expected(self, dtype, keep, backward):
         """The oracle's out, lse and gradients in `dtype`, laid out as the call's."""
         case = self.case
         q, k, v = (
-            [x.to(dtype).requires_grad_() for x in map(torch.clone, parts)] for parts in (self.q, self.k, self.v)
+            [x.to(dtype, copy=True).requires_grad_(backward) for x in parts] for parts in (self.q, self.k, self.v)
         )
         shared = _leaves(sinks=self.sinks, mask=self.mask, dtype=dtype)
         outs, lses, loss = [], [], 0
@@ -162,11 +205,14 @@ class Inputs:
                 loss = loss + (lse.double().nan_to_num(0, 0, 0) * self.dlse[b]).sum()
             outs.append(out.detach())
             lses.append(lse.detach())
-        loss.backward()
-        dq, dk, dv = ([x.grad for x in parts] for parts in (q, k, v))
         no_key = -torch.inf if self.sinks is None else self.sinks.to(dtype)[:, None]
-        results = {"out": self.rows(outs, 0), "lse": self.lse(lses, no_key), "dq": self.rows(dq, 0)}
-        return results | {"dk": self.keys(dk, 0), "dv": self.keys(dv, 0)} | {f"d{n}": x.grad for n, x in shared.items()}
+        results = {"out": self.rows(outs, 0), "lse": self.lse(lses, no_key)}
+        if backward:
+            loss.backward()
+            dq, dk, dv = ([x.grad for x in parts] for parts in (q, k, v))
+            results |= {"dq": self.rows(dq, 0), "dk": self.keys(dk, 0), "dv": self.keys(dv, 0)}
+            results |= {f"d{name}": x.grad for name, x in shared.items()}
+        return results
 
 
 def _leaves(dtype=None, **tensors):
@@ -181,28 +227,28 @@ def dirty_memory(device):
 
 
 def check(case, backend, dtype, device, seed=0):
-    inputs = Inputs(case, dtype, device, seed)
-    with pureflash.backend(backend):
+    oracle.assert_small(*errors(case, backend, dtype, device, seed))
+
+
+def errors(case, backend, dtype, device, seed):
+    inputs, backward = Inputs(case, dtype, device, seed), case.has_backward(backend)
+    with forcing(backend):
         problem = inputs.problem()
     dirty_memory(device)
-    out, lse = ops.attend(problem)
+    out, lse = inputs.attend(problem)
     assert out.dtype == dtype and out.is_contiguous() and lse.is_contiguous()
     ours = {"out": out, "lse": lse}
-    has_backward = {"hopper": case.suits_hopper_backward, "triton": not case.chunk, "torch": True}[backend]
-    if has_backward and not case.page:
-        outputs, gradients = [out], [inputs.rows(inputs.dout)]
-        if case.lse_gradient:
-            outputs, gradients = [out, lse], [*gradients, inputs.lse(inputs.dlse, 0).to(lse.dtype)]
+    if backward:
         dirty_memory(device)
-        torch.autograd.backward(outputs, gradients)
-        ours |= {f"d{name}": x.grad for name, x in inputs.leaves.items()}
+        ours |= inputs.gradients(out, lse)
 
     keep = None
     if case.dropout:
         keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *ops.flat(problem)).detach().signbit()
-    exact, plain = inputs.expected(torch.float64, keep), inputs.expected(dtype, keep)
-    # The LSE is float32 whatever the inputs are, and is held to that.
-    plain["lse"] = inputs.expected(lse.dtype, keep)["lse"]
-    for name, result in ours.items():
-        factor = 2 if name in ("out", "lse") else 3
-        oracle.assert_close(name, result.detach(), exact[name], plain[name], factor, dtype)
+    exact, plain = inputs.expected(torch.float64, keep, backward), inputs.expected(dtype, keep, backward)
+    if lse.dtype != dtype:  # the LSE is float32 whatever the inputs are, and is held to that
+        plain["lse"] = inputs.expected(lse.dtype, keep, False)["lse"]
+    return [
+        oracle.error(name, x.detach(), exact[name], plain[name], 2 if name in ("out", "lse") else 3, dtype)
+        for name, x in ours.items()
+    ]

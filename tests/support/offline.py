@@ -85,7 +85,7 @@ def compile_call(backend, architecture, dtype, case):
         torch.no_grad(),
     ):
         out, lse = host.forward(problem)
-        if case.page or problem.cache:
+        if problem.cache or not case.has_backward(backend):
             return
         upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
         if host.refusal(problem, upstream) is None:

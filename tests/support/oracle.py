@@ -1,5 +1,7 @@
 """Attention written out slowly from its definition. It shares no code with pureflash."""
 
+from typing import NamedTuple
+
 import torch
 
 
@@ -75,17 +77,39 @@ def quantise(x, descale):
     return (x.float() / descale).clamp(-448, 448).to(torch.float8_e4m3fn)
 
 
-def assert_close(name, ours, exact, plain, factor, dtype):
-    """FlashAttention's rule: the worst error is at most `factor` times plain PyTorch's in `dtype`, plus a floor."""
+class Error(NamedTuple):
+    """FlashAttention's rule: the worst error is at most `factor` times plain PyTorch's, plus a floor."""
+
+    name: str
+    ours: float
+    plain: float
+    factor: int
+    floor: float
+    largest: float  # of the exact result
+
+    @property
+    def is_small(self):
+        return self.ours <= self.factor * self.plain + self.floor
+
+
+def error(name, ours, exact, plain, factor, dtype):
+    """`plain` is PyTorch's result in `dtype`."""
     assert ours.shape == exact.shape, f"{name} has shape {ours.shape}, not {exact.shape}"
     finite = exact.isfinite()
-    assert torch.equal(ours[~finite].double(), exact[~finite]), f"{name} differs where it should be infinite"
-    if not finite.any():
-        return
-    error = (ours.double() - exact)[finite].abs().max().item()
-    plain_error = (plain.double() - exact)[finite].nan_to_num(0, 0, 0).abs().max().item()
-    floor = _floor(ours.dtype, dtype, exact[finite].abs().max().item())
-    assert error <= factor * plain_error + floor, f"{name}: error {error:.3g}, plain PyTorch's {plain_error:.3g}"
+    sizes = torch.stack([ours.double() - exact, (plain.double() - exact).nan_to_num(0, 0, 0), exact]).where(finite, 0)
+    sizes = torch.cat([sizes.abs(), (~finite & (ours != exact))[None]]).reshape(4, exact.numel())
+    worst, worst_plain, largest, differs = sizes.amax(1).tolist() if exact.numel() else (0,) * 4
+    assert not differs, f"{name} differs where it should be infinite"
+    return Error(name, worst, worst_plain, factor, _floor(ours.dtype, dtype, largest), largest)
+
+
+def assert_small(*errors):
+    large = [f"{e.name}: error {e.ours:.3g}, plain PyTorch's {e.plain:.3g}" for e in errors if not e.is_small]
+    assert not large, "; ".join(large)
+
+
+def assert_close(name, ours, exact, plain, factor, dtype):
+    assert_small(error(name, ours, exact, plain, factor, dtype))
 
 
 def _floor(result_dtype, input_dtype, largest):
