@@ -139,6 +139,8 @@ def _case(family, draw):
     key_heads, group = draw.choice([1, 1, 2, 3]), draw.choice([1, 1, 2, 3, 4, 8])
     batch, most = draw.choices([(draw.randint(1, 4), 520), (draw.randint(10, 40), 8), (1, 2500)], [88, 4, 8])[0]
     group = min(group, 2) if most > 520 else group
+    if "short" in family:
+        key_heads, batch, most = -(-64 // group), draw.randint(16, 20), draw.choice([8, 30, 64])
     lengths = [(_length(draw, most), _length(draw, most)) for _ in range(batch)]
     lengths = [(n, n) for n, _ in lengths] if draw.random() < 0.3 else lengths
     options = _given(family, Case) | _band(draw, family, most)
@@ -209,6 +211,7 @@ def _plain(options, *changes):
     return [{name: values[0] for name, values in options.items()} | {"dims": (128, 128)} | x for x in changes]
 
 
+_SHORT = PORTABLE_OPTIONS | {"form": ("dense", "packed"), "page": (0,), "dims": ((64, 64), (72, 24)), "short": (True,)}
 _APPENDING = {"page": 16, "new": "even"}
 FAMILIES = {
     f"{kind}-{number}": family
@@ -216,6 +219,7 @@ FAMILIES = {
         "plain": _plain(HOPPER_OPTIONS, {}, {"dims": (64, 64)}, {"form": "packed"}, {"dims": (256, 256)}),
         "hopper": _cover(HOPPER_OPTIONS, 14, _suits_hopper),
         "portable": _cover(PORTABLE_OPTIONS, 15, _is_valid),
+        "short": [*_plain(_SHORT, {"form": "packed"}), *_cover(_SHORT | {"dtype": (BF16, FP16)}, 2, _is_valid)],
         "serving": _plain(CACHE_OPTIONS, _APPENDING, _APPENDING | {"prefix": True}, _APPENDING | {"fp8": "cache"}),
         "cache": _cover(CACHE_OPTIONS, 18, _is_valid),
         "prefill": _cover(CACHE_OPTIONS | {"rows": (PREFILL_ROWS,)}, 6, _suits_hopper),
@@ -230,7 +234,7 @@ def _draw(name, draw):
     case, backends = _case(family, draw), ["triton", None]
     if name.startswith(("plain", "hopper", "prefill")):
         backends = ["hopper", None]
-    elif case.suits_hopper and family["dtype"] != FP32 and family.get("rows", PREFILL_ROWS) == PREFILL_ROWS:
+    elif case.suits_hopper and "short" not in family and family.get("rows", PREFILL_ROWS) == PREFILL_ROWS:
         backends = ["triton", "triton"]
     backend = draw.choices([*backends, "torch"], [8, 8, 1])[0]
     if backend == "hopper" and "rows" in family and draw.random() < 0.3:
