@@ -19,7 +19,7 @@ from pureflash.backends.shared.launch import Kernel
 DEVICE = stress.DEVICE
 SECONDS = 60 if DEVICE == "cuda" else 8
 PAGE, PAGES, MOST_REQUESTS, CHUNK, LONGEST = 16, 1500, 48, 256, 2048
-FULL_TABLES = 40_000  # Python's blocks
+FULL_TABLES = 80_000  # Python's blocks
 
 
 @dataclasses.dataclass

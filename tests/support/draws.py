@@ -219,7 +219,8 @@ FAMILIES = {
         "plain": _plain(HOPPER_OPTIONS, {}, {"dims": (64, 64)}, {"form": "packed"}, {"dims": (256, 256)}),
         "hopper": _cover(HOPPER_OPTIONS, 14, _suits_hopper),
         "portable": _cover(PORTABLE_OPTIONS, 15, _is_valid),
-        "short": [*_plain(_SHORT, {"form": "packed"}), *_cover(_SHORT | {"dtype": (BF16, FP16)}, 2, _is_valid)],
+        "short": _plain(_SHORT, {"form": "packed"}, {"dims": (64, 64)}),
+        "altered-short": _cover(_SHORT | {"dtype": (BF16, FP16)}, 2, _is_valid),
         "serving": _plain(CACHE_OPTIONS, _APPENDING, _APPENDING | {"prefix": True}, _APPENDING | {"fp8": "cache"}),
         "cache": _cover(CACHE_OPTIONS, 18, _is_valid),
         "prefill": _cover(CACHE_OPTIONS | {"rows": (PREFILL_ROWS,)}, 6, _suits_hopper),
@@ -243,12 +244,13 @@ def _draw(name, draw):
 
 
 def draws(name):
-    """Some repeat the shapes of the one before, since the host then replays its launches."""
-    draw = random.Random(name)
+    """Some come in runs of the same shapes, long enough for the host to replay its launches."""
+    draw, repeats = random.Random(name), 0
     for seed in range(DRAWS):
-        if seed == 0 or draw.random() > 0.2:
-            case, backend = _draw(name, draw)
+        if repeats == 0:
+            (case, backend), repeats = _draw(name, draw), 5 if draw.random() < 0.08 else 0
         else:
+            repeats -= 1
             case = dataclasses.replace(case, lengths=tuple(draw.sample(case.lengths, len(case.lengths))))
         yield Draw(case, backend, FAMILIES[name]["dtype"], seed)
 

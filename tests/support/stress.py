@@ -34,7 +34,12 @@ def allocations(watch):
 
 def poisoning():
     """Bytes of all ones are NaN in every type."""
-    return allocations(lambda x: x.untyped_storage().fill_(255))
+
+    def poison(x):
+        with torch._C._DisableTorchDispatch():  # a call that is seen to fill a tensor is never replayed
+            x.untyped_storage().fill_(255)
+
+    return allocations(poison)
 
 
 def check(case, backend, dtype, seed=0):
