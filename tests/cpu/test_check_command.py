@@ -63,3 +63,8 @@ def test_a_refusal_is_skipped_and_a_failed_build_is_not(monkeypatch, capsys):
 def test_checking_nothing_is_no_success(capsys):
     status, text = check(capsys, "hopper")
     assert status == 2 and "capability 9.0" in text and "nothing was checked" in text
+
+
+def test_a_device_that_holds_no_numbers_is_refused(capsys):
+    assert cli.main(["check", "--device", "meta"]) == 2
+    assert "the device 'meta' cannot be used" in capsys.readouterr().err

@@ -103,8 +103,9 @@ def usable_device(wanted: str | torch.device | None) -> torch.device:
     if wanted is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=wanted).device
-    except (RuntimeError, AssertionError) as error:  # torch asserts that it was built for the device
+        (probe := torch.zeros(1, device=wanted)).cpu()  # a meta tensor holds nothing to read
+        return probe.device
+    except (RuntimeError, ImportError, AssertionError) as error:  # torch asserts that it was built for the device
         raise InputError(f"the device {str(wanted)!r} cannot be used: {str(error).splitlines()[0]}") from None
 
 
