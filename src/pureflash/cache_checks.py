@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .blame import reword
 from .errors import InputError
 from .problem import FP8, MAX_ROWS, Cache, Problem, replaced
 
@@ -55,12 +56,16 @@ def describe(given: Tensors, settings: Settings) -> Problem:
     packing = None if given.cu_seqlens_q is None else checks.Packing(given.cu_seqlens_q, None)
     scores = settings.softmax_scale, settings.causal, settings.window_size, settings.softcap, given.alibi_slopes
     extras = given.s_aux, None, True, settings.attention_chunk, (given.q_descale, given.k_descale, given.v_descale)
-    problem = checks.describe(q, k_cache, v_cache, packing, 0.0, *scores, False, *extras)
+    try:
+        problem = checks.describe(q, k_cache, v_cache, packing, 0.0, *scores, False, *extras)
+    except InputError as error:
+        reword(error, {"k": "k_cache", "v": "v_cache"})
+        raise
     batch = problem.batch()
     if batch == 0 and q.shape[0] > 0:
         raise InputError(f"cu_seqlens_q holds no sequence, but q has {q.shape[0]} rows; it must be (batch + 1,)")
     if k_cache.stride(3) != 1 or v_cache.stride(3) != 1:
-        raise InputError(f"the caches have strides {k_cache.stride()} and {v_cache.stride()}; each must end in 1")
+        raise InputError(f"k_cache, v_cache have strides {k_cache.stride()}, {v_cache.stride()}; each must end in 1")
     if not (isinstance(splits, int) and 0 <= splits <= MAX_SPLITS):
         raise InputError(f"num_splits is {splits!r}; it must be 0 (automatic) to {MAX_SPLITS}")
     indices, leftpad, table = _places(given, settings.is_fa3, batch)
@@ -155,7 +160,7 @@ def _check_new(cache: Cache, problem: Problem, lengths: int | Tensor | None) -> 
         return 0
     if lengths is None:
         raise InputError("k and v are stored after each sequence's keys, so they need cache_seqlens")
-    checks.tensor("k", k, (problem.out_dtype(), FP8) if problem.k.dtype == FP8 else (problem.q.dtype,), device)
+    checks.tensor("k", k, (problem.out_dtype(), FP8) if problem.k.dtype == FP8 else (problem.q.dtype,), device, "q")
     assert k is not None
     count = k.shape[-3] if k.dim() >= 3 else 1
     rows = (problem.batch(), count) if cache.cu_seqlens_new is None else (count,)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .blame import described, is_dense
 from .dispatch import forced
 from .errors import InputError
 from .ops import is_eager
 from .problem import FP8, MAX_HEAD_DIM, MAX_ROWS, Problem
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+RANKS = tuple(range(65))  # all that torch has
+INDICES = (torch.int32, torch.int64)
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 _NO_DESCALES = None, None, None
 
@@ -53,8 +56,8 @@ def describe(
         q, k, v = autocast(q), autocast(k), autocast(v)
     _operands(q, k, v, packing, cached, descales is not None)
     left, right = _window(window_size)
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else _number("softmax_scale", softmax_scale)
-    softcap, dropout_p = _number("softcap", softcap), _number("dropout_p", dropout_p)
+    scale = q.shape[-1] ** -0.5 if softmax_scale is None else number("softmax_scale", softmax_scale)
+    softcap, dropout_p = number("softcap", softcap), number("dropout_p", dropout_p)
     if softcap < 0:
         raise InputError(f"softcap is {softcap}; pass a positive cap, or 0.0 for none")
     if not 0 <= dropout_p < 1:
@@ -94,11 +97,20 @@ def describe(
     )
 
 
-def tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: torch.device) -> None:
+def dense(name: str, x: Any, ranks: tuple[int, ...], axes: str) -> None:
+    if not is_dense(x):
+        raise InputError(f"{name} must be a dense tensor {axes}, not {described(x)}")
+    if x.dim() not in ranks:
+        raise InputError(f"{name} has shape {tuple(x.shape)}; it must be {axes}")
+
+
+def tensor(name: str, x: Any, dtypes: tuple[torch.dtype, ...], device: torch.device, like: str = "") -> None:
+    """`like` is the argument that decides the type."""
     if not isinstance(x, Tensor):
         raise InputError(f"{name} must be a tensor, not {type(x).__name__}")
     if x.dtype not in dtypes:
-        raise InputError(f"{name} is {x.dtype}; it must be {' or '.join(map(str, dtypes))}")
+        reason = like and f", to go with {like}"
+        raise InputError(f"{name} is {x.dtype}; it must be {' or '.join(map(str, dtypes))}{reason}")
     if x.device != device:
         raise InputError(f"{name} is on {x.device}; it must be on {device}, with the other tensors")
 
@@ -111,11 +123,19 @@ def shaped(name: str, x: Any, shape: tuple[int, ...], dtype: torch.dtype, device
 
 def count(name: str, value: Any) -> int:
     try:
-        if (whole := value if isinstance(value, int) else _whole(value)) >= 0:
+        if (whole := value if type(value) is int else _whole(value)) >= 0:
             return whole
     except (TypeError, AttributeError):
         pass
     raise InputError(f"{name} is {value!r}; it must be an integer on the host, 0 or more")
+
+
+def length(name: str, value: Any) -> int:
+    """A count of rows that memory is allocated for. It may be a tensor, which the host then waits for."""
+    is_number = isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta
+    if (whole := count(name, value.item() if is_number else value)) > MAX_ROWS:
+        raise InputError(f"{name} is {whole}; the limit is {MAX_ROWS}")
+    return whole
 
 
 def unstacked(name: str, x: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
@@ -126,6 +146,19 @@ def unstacked(name: str, x: Any, rank: int, parts: int) -> tuple[Tensor, ...]:
         rows = "batch, length" if rank == 5 else "total rows"
         raise InputError(f"{name} has shape {tuple(x.shape)}; it must be ({rows}, {parts}, heads, head size)")
     return x.unbind(-3)
+
+
+def heads_of_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[int, int, int]:
+    """Those of q, k and v, in (B, S, 3, H, D), or (B, S, H + 2 Hk, D) with `num_heads_q`."""
+    if qkv.dim() != 4:
+        return (unstacked("qkv", qkv, 5, 3)[0].shape[2],) * 3
+    if not isinstance(num_heads_q, int) or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
+        raise InputError(
+            f"qkv has {qkv.shape[2]} heads and num_heads_q is {num_heads_q!r}; "
+            "it must count the query heads, and leave as many heads for k as for v"
+        )
+    key_heads = (qkv.shape[2] - num_heads_q) // 2
+    return int(num_heads_q), key_heads, key_heads
 
 
 def sinks(s_aux: Tensor, q: Tensor) -> Tensor:
@@ -142,10 +175,10 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: 
     dtype = q.dtype
     if dtype not in FLOATS or k.dtype != dtype or v.dtype != dtype or k.device != device or v.device != device:
         tensor("q", q, (*FLOATS, FP8) if takes_fp8 else FLOATS, device)
-        tensor("k", k, (dtype, FP8) if takes_fp8 and dtype != FP8 else (dtype,), device)
-        tensor("v", v, (k.dtype,), device)
+        tensor("k", k, (dtype, FP8) if takes_fp8 and dtype != FP8 else (dtype,), device, "q")
+        tensor("v", v, (k.dtype,), device, "k")
         if k.dim() and v.dim() and (k.shape[-1] % 16 or v.shape[-1] % 16):
-            raise InputError(f"the head sizes are {k.shape[-1]} and {v.shape[-1]}; in FP8 they must be multiples of 16")
+            raise InputError(f"k and v have head sizes {k.shape[-1]} and {v.shape[-1]}; FP8 needs multiples of 16")
 
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     q_axes = k_axes = ("batch", "length", "heads", "head size") if packing is None else ("rows", "heads", "head size")
@@ -154,9 +187,11 @@ def _operands(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None, cached: 
     elif cached:
         k_axes = ("batch", "length", "heads", "head size")
     if len(q_shape) != len(q_axes):
-        raise InputError(f"q has shape {tuple(q_shape)}; it must be ({', '.join(q_axes)})")
+        reason = "" if packing is None else ", to go with cu_seqlens_q"
+        raise InputError(f"q has shape {tuple(q_shape)}; it must be ({', '.join(q_axes)}){reason}")
     if len(k_shape) != len(k_axes):
-        raise InputError(f"k has shape {tuple(k_shape)}; it must be ({', '.join(k_axes)})")
+        reason = ", to go with block_table" * (k_axes[0] == "pages")
+        raise InputError(f"k has shape {tuple(k_shape)}; it must be ({', '.join(k_axes)}){reason}")
     if v_shape != k_shape and v_shape[:-1] != k_shape[:-1]:
         raise InputError(f"v has shape {tuple(v_shape)}; but for the head size it must be k's, {tuple(k_shape)}")
     if packing is None and not cached and q_shape[0] != k_shape[0]:
@@ -181,7 +216,7 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-def _number(name: str, value: Any) -> float:
+def number(name: str, value: Any) -> float:
     if not isinstance(value, float):
         if isinstance(value, Tensor) and (value.requires_grad or not value.is_cpu):
             raise InputError(f"{name} must be a number; a tensor here would lose its gradient or stall the GPU")

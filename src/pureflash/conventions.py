@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from . import ops
+from . import checks, ops
 from .problem import Problem, replaced
 
 PADDING = 128  # FlashAttention-2 rounds lengths up to this in S_dmask and softmax_d
@@ -47,8 +47,9 @@ def marked(lse: Tensor) -> Tensor:
 def s_dmask(problem: Problem, max_seqlen_q: int | Tensor, max_seqlen_k: int | Tensor) -> Tensor:
     if problem.dropout_p == 0:
         return placeholders(problem.q)[0]
+    rows, keys = checks.length("max_seqlen_q", max_seqlen_q), checks.length("max_seqlen_k", max_seqlen_k)
     with torch.no_grad():
-        return ops.probabilities_op(_padded(max_seqlen_q), _padded(max_seqlen_k), *ops.flat(problem))
+        return ops.probabilities_op(_padded(rows), _padded(keys), *ops.flat(problem))
 
 
 def softmax_d(problem: Problem, delta: Tensor) -> Tensor:
@@ -81,6 +82,5 @@ def _placeholders(dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Ten
 shared_placeholders = functools.cache(torch.inference_mode(False)(_placeholders))
 
 
-def _padded(length: int | Tensor) -> int:
-    length = int(length) if isinstance(length, Tensor) else length
+def _padded(length: int) -> int:
     return (length + PADDING - 1) // PADDING * PADDING

@@ -2,7 +2,7 @@
 
 
 class InputError(RuntimeError):
-    """An argument is wrong. Nothing has been written."""
+    """An argument is wrong. Nothing has been written, unless this only rewords its `__cause__`."""
 
 
 class BackendError(RuntimeError):

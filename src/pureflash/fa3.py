@@ -191,15 +191,16 @@ def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
     """Merges float32 results (n, B, S, H, D) and (n, B, S, H) over disjoint keys into out and lse (B, S, H)."""
-    if not (isinstance(out_partial, Tensor) and out_partial.dim() == 5 and out_partial.shape[0] > 0):
-        found = tuple(out_partial.shape) if isinstance(out_partial, Tensor) else type(out_partial).__name__
-        raise InputError(f"out_partial is {found}; it must be a tensor (parts, batch, length, heads, head size)")
+    checks.dense("out_partial", out_partial, (5,), "(parts, batch, length, heads, head size)")
+    checks.dense("lse_partial", lse_partial, (4,), "(parts, batch, length, heads)")
+    if out_partial.shape[0] == 0:
+        raise InputError("out_partial holds no part; it must have at least one")
     checks.tensor("out_partial", out_partial, (torch.float32,), out_partial.device)
     checks.shaped("lse_partial", lse_partial, out_partial.shape[:-1], torch.float32, out_partial.device)
     if out_dtype is None:
         out_dtype = out.dtype if isinstance(out, Tensor) else torch.float32
     if out_dtype not in checks.FLOATS:
-        raise InputError(f"the output's type is {out_dtype}; it must be {' or '.join(map(str, checks.FLOATS))}")
+        raise InputError(f"out or out_dtype is {out_dtype!r}; it must be {' or '.join(map(str, checks.FLOATS))}")
     if out is not None:
         checks.shaped("out", out, out_partial.shape[1:], out_dtype, out_partial.device)
     merged, lse = merge_states(*zip(out_partial.unbind(), lse_partial.mT.unbind(), strict=True))
@@ -230,22 +231,17 @@ def get_scheduler_metadata(
     sm_margin: int = 0,
 ) -> Tensor:
     """An empty plan. Our decode kernel shares out its work by the lengths on the device, within its own launch."""
-    if not isinstance(cache_seqlens, Tensor):
-        raise InputError(f"cache_seqlens must be a tensor, not {type(cache_seqlens).__name__}")
-    checks.shaped("cache_seqlens", cache_seqlens, (batch_size,), torch.int32, cache_seqlens.device)
+    checks.dense("cache_seqlens", cache_seqlens, (1,), "(batch_size,)")
+    checks.shaped(
+        "cache_seqlens", cache_seqlens, (checks.count("batch_size", batch_size),), torch.int32, cache_seqlens.device
+    )
     return cache_seqlens.new_empty(0)
 
 
 def _parts(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
     if not (isinstance(qkv, Tensor) and qkv.dim() == 4):
         return checks.unstacked("qkv", qkv, 5, 3)
-    if not isinstance(num_heads_q, int) or not 0 < num_heads_q < qkv.shape[2] or (qkv.shape[2] - num_heads_q) % 2:
-        raise InputError(
-            f"qkv has {qkv.shape[2]} heads and num_heads_q is {num_heads_q!r}; "
-            "it must count the query heads, and leave as many heads for k as for v"
-        )
-    key_heads = (qkv.shape[2] - num_heads_q) // 2
-    return qkv.split_with_sizes((num_heads_q, key_heads, key_heads), 2)
+    return qkv.split_with_sizes(checks.heads_of_qkv(qkv, num_heads_q), 2)
 
 
 def _with_used_queries(problem: Problem, seqused_q: Tensor) -> Problem:

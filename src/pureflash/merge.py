@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .blame import blaming
 from .errors import InputError
 
 
+@blaming
 def merge_states(*states: tuple[Tensor, Tensor], s_aux: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The (out, lse) of attention over all the keys, from the (out, lse) of the same queries over disjoint parts.
 
@@ -49,15 +51,15 @@ def by_row(lse: Tensor) -> Tensor:
 
 
 def _checked(states: tuple[tuple[Tensor, Tensor], ...]) -> Tensor:
-    pairs = all(isinstance(s, (tuple, list)) and len(s) == 2 and isinstance(s[0], Tensor) for s in states)
-    if not states or not pairs:
+    if not states or not all(isinstance(state, (tuple, list)) and len(state) == 2 for state in states):
         raise InputError("merge_states takes one or more (out, lse) pairs: merge_states((out1, lse1), (out2, lse2))")
     first = states[0][0]
-    if first.dim() not in (3, 4) or not first.is_floating_point():
-        raise InputError(f"out is {first.dtype} {tuple(first.shape)}; it must be floats, (B, S, H, Dv) or (T, H, Dv)")
-    lse_shape = (*first.shape[:-3], first.shape[-2], first.shape[-3])
     for number, (out, lse) in enumerate(states):
-        dtype = out.dtype if out.is_floating_point() else first.dtype
-        checks.shaped(f"out of state {number}", out, first.shape, dtype, first.device)
-        checks.shaped(f"lse of state {number}", lse, lse_shape, torch.promote_types(dtype, torch.float32), first.device)
+        of_out, of_lse = f"out of state {number}", f"lse of state {number}"
+        checks.dense(of_out, out, (3, 4), "(B, S, H, Dv) or (T, H, Dv)")
+        checks.dense(of_lse, lse, (2, 3), "(B, H, S) or (H, T)")
+        checks.tensor(of_out, out, checks.FLOATS, first.device)
+        checks.shaped(of_out, out, first.shape, out.dtype, first.device)
+        lse_shape = (*first.shape[:-3], first.shape[-2], first.shape[-3])
+        checks.shaped(of_lse, lse, lse_shape, torch.promote_types(out.dtype, torch.float32), first.device)
     return first

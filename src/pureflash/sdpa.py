@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
         kinds = ", ".join(type(x).__name__ for x in (query, key, value))
         raise InputError(f"query, key and value must be tensors, not {kinds}")
     if query.is_nested or key.is_nested or value.is_nested:
-        raise InputError("nested tensors are not taken; give their values() and offsets() to flash_attn_varlen_func")
+        raise InputError("query, key or value is nested; give the values() and offsets() to flash_attn_varlen_func")
     q_shape, k_shape, v_shape = query.shape, key.shape, value.shape
     lower_right = False
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing it would take a second

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import checks, rotary
+from ..blame import blaming
 from ..errors import InputError
 from ..fa2 import flash_attn_func, flash_attn_varlen_func
 from ..kvcache import flash_attn_with_kvcache
-from ..problem import MAX_ROWS
+from ..problem import FP8, MAX_ROWS
 from .config import AttentionConfig
 
 
@@ -59,6 +60,7 @@ class Attention(torch.nn.Module):
         self.v_proj = torch.nn.Linear(outer, keys, config.qkv_bias, device, dtype)
         self.o_proj = torch.nn.Linear(queries, outer, config.out_bias, device, dtype)
 
+    @blaming
     def forward(
         self,
         x: Tensor,
@@ -79,9 +81,14 @@ class Attention(torch.nn.Module):
                 f"x has shape {tuple(x.shape)}; it must be (batch, length, {config.embed_dim}), "
                 f"or (tokens, {config.embed_dim}) with cu_seqlens"
             )
-        q, k, v = (
-            project(x).unflatten(-1, (-1, config.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        try:
+            q, k, v = (
+                project(x).unflatten(-1, (-1, config.head_size)) for project in (self.q_proj, self.k_proj, self.v_proj)
+            )
+        except RuntimeError:  # not asked beforehand, since autocast and wrapped projections take other types
+            weight = checks.autocast(self.q_proj.weight)
+            checks.tensor("x", checks.autocast(x), (weight.dtype,), weight.device, "the module")
+            raise
         if cache is None:
             out = self._attend(q, k, v, attn_mask, cu_seqlens)
         elif attn_mask is None and cu_seqlens is None:
@@ -96,6 +103,8 @@ class Attention(torch.nn.Module):
         for name, size in (("batch_size", batch_size), ("capacity", capacity)):
             if type(size) is not int or not 0 < size < MAX_ROWS:
                 raise InputError(f"{name} is {size!r}; it must be a whole number from 1 to {MAX_ROWS - 1}")
+        if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype in (*checks.FLOATS, FP8))):
+            raise InputError(f"dtype is {dtype!r}; it must be None, {FP8} or one of {checks.FLOATS}")
         config, weight = self.config, self.k_proj.weight
         k, v = (weight.new_empty(batch_size, capacity, config.key_heads, config.head_size, dtype=dtype) for _ in "kv")
         tables = self._rotary_tables(capacity, k.device) if config.rotary_dim else (None, None)
