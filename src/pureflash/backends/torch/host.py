@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ...conventions import PADDING, marked
 from ...errors import InputError
-from ...merge import by_row, merge_states
+from ...merge import by_row, merge_into
 from ...problem import FP8, Gradients, Problem, Upstream
-from . import blockwise, fused, prefix
+from . import blockwise, fused, places, prefix
 from .append import appended
 from .pieces import Piece, pieces
 
@@ -34,7 +34,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
             problem = problem._replace(q=problem.q.to(problem.lse_dtype()))
         out, lse = prefix.attend(problem, _state)
         if problem.sinks is not None:
-            out, lse = merge_states((out, lse), s_aux=problem.sinks)
+            merge_into(out, lse, out.new_zeros(()), problem.sinks[:, None].expand_as(lse))
         return out.to(dtype).contiguous(), lse.contiguous()
 
 
@@ -44,8 +44,9 @@ def _state(problem: Problem) -> tuple[Tensor, Tensor]:
     lse = problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype())
     for piece, call in _work(problem, None):
         piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
-        out.put(piece, piece_out)
-        piece.of_queries(by_row(lse)).copy_(piece_lse)
+        rows = places.of_queries(piece)
+        out.put(rows, piece_out)
+        rows.write(by_row(lse), piece_lse)
     return out.result(), lse
 
 
@@ -60,18 +61,21 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
         if upstream.wants_dmask and problem.mask is not None:
             dmask = delta.new_zeros(problem.mask.shape)
         for piece, call in _work(problem, upstream):
-            out, piece_lse, dout, piece_delta = map(piece.of_queries, (upstream.out, lse, upstream.dout, by_row(delta)))
+            rows, keys = places.of_queries(piece), places.of_keys(piece)
+            out, piece_lse, dout = map(rows.read, (upstream.out, lse, upstream.dout))
             if call is None or upstream.wants_delta:
-                piece_delta += (out.to(lse.dtype) * dout).sum(-1, keepdim=True)
+                rows.add(by_row(delta), (out.to(lse.dtype) * dout).sum(-1, keepdim=True))
             if call is None:
+                piece_delta = rows.read(by_row(delta))
                 piece_dq, piece_dk, piece_dv, dscores = blockwise.backward(piece, piece_lse, dout, piece_delta)
                 if dmask is not None:
-                    piece.of_scores(dmask).add_(dscores.sum_to_size(piece.of_scores(dmask).shape))
+                    index = places.of_scores(piece, dmask)
+                    dmask[index] += dscores.sum_to_size(dmask[index].shape)
             else:
-                piece_dq, piece_dk, piece_dv = fused.backward(call, out, piece_lse, dout, len(piece.key_heads))
-            dq.put(piece, piece_dq)
-            dk.add(piece, piece_dk)
-            dv.add(piece, piece_dv)
+                piece_dq, piece_dk, piece_dv = fused.backward(call, out, piece_lse, dout)
+            dq.put(rows, piece_dq)
+            for total, values in ((dk, piece_dk), (dv, piece_dv)):
+                (total.put if len(piece.rows) == piece.run.len_q else total.add)(keys, values)
         if dmask is not None and problem.mask is not None:
             dmask = dmask.to(problem.mask.dtype)
         return Gradients(dq.result(), dk.result(), dv.result(), dmask, delta if upstream.wants_delta else None)
@@ -84,11 +88,11 @@ def probabilities(problem: Problem, rows: int, keys: int) -> Tensor:
         for piece in pieces(problem):
             if piece.run.len_q > rows or piece.run.len_k > keys:
                 raise InputError(
-                    f"sequence {piece.run.first} has {piece.run.len_q} queries and {piece.run.len_k} keys; "
+                    f"sequence {int(piece.sequences[0])} has {piece.run.len_q} queries and {piece.run.len_k} keys; "
                     "max_seqlen_q and max_seqlen_k size S_dmask, so they must be at least that"
                 )
-            for part in piece.parts():
-                part.of_scores(result).copy_(blockwise.signed_weights(part, PADDING))
+            for part in blockwise.parts(piece):
+                result[places.of_scores(part, result)] = blockwise.signed_weights(part, PADDING).to(result.dtype)
         return result
 
 
@@ -96,11 +100,11 @@ def _work(problem: Problem, upstream: Upstream | None) -> Iterator[tuple[Piece, 
     """Each piece, with its fused call if it has one."""
     may_fuse, differentiate = fused.may_serve(problem, upstream), upstream is not None
     for piece in pieces(problem):
-        if may_fuse and not fused.needs_bias(piece) and (call := fused.prepare(piece, differentiate)):
-            yield piece, call
-        else:
-            for part in piece.parts():
-                yield part, fused.prepare(part, differentiate) if may_fuse else None
+        for part in fused.parts(piece, differentiate) if may_fuse else [piece]:
+            if may_fuse and (call := fused.prepare(part, differentiate)):
+                yield part, call
+            else:
+                yield from ((block, None) for block in blockwise.parts(part))
 
 
 @contextlib.contextmanager
@@ -118,25 +122,29 @@ class _Sum:
         self.like, self.shape = like, shape
         self.value: Tensor | None = None
 
-    def put(self, piece: Piece, rows: Tensor) -> None:
-        """For query rows, which only one piece has."""
-        if not self._adopt(rows):
-            piece.of_queries(self._buffer(self.like.dtype)).copy_(rows)
+    def put(self, place: places.Place, values: Tensor) -> None:
+        """For rows that only one piece has."""
+        if not self._adopt(place, values):
+            place.write(self._buffer(self.like.dtype), values)
 
-    def add(self, piece: Piece, keys: Tensor) -> None:
-        if not self._adopt(keys):
-            piece.of_keys(self._buffer(piece.problem.lse_dtype())).add_(keys)
+    def add(self, place: places.Place, values: Tensor) -> None:
+        if not self._adopt(place, values):
+            place.add(self._buffer(torch.promote_types(self.like.dtype, torch.float32)), values)
 
     def result(self) -> Tensor:
-        return self._buffer(self.like.dtype).contiguous()
+        return self._buffer(self.like.dtype).to(self.like.dtype).contiguous()
 
-    def _adopt(self, part: Tensor) -> bool:
-        if self.value is not None or part.numel() != math.prod(self.shape):
+    def _adopt(self, place: places.Place, values: Tensor) -> bool:
+        if self.value is not None or isinstance(place, places.Gathered) or values.numel() != math.prod(self.shape):
             return False
         # Detached, since autograd forbids changing in place a view that a custom function returned.
-        self.value = part.transpose(1, 2).reshape(self.shape).detach()
+        self.value = values.transpose(1, 2).reshape(self.shape).detach()
         return True
 
     def _buffer(self, dtype: torch.dtype) -> Tensor:
-        self.value = self.like.new_zeros(self.shape, dtype=dtype) if self.value is None else self.value.to(dtype)
+        """At least as wide as `dtype`."""
+        if self.value is None:
+            self.value = self.like.new_zeros(self.shape, dtype=dtype)
+        elif self.value.itemsize < dtype.itemsize:
+            self.value = self.value.to(dtype)
         return self.value
