@@ -9,7 +9,7 @@ from torch import Tensor
 from . import places, scores
 from .pieces import Piece
 
-STRIP_SCORES = 2**17
+STRIP_SCORES = 2**18
 
 
 def parts(piece: Piece) -> Iterator[Piece]:

@@ -16,18 +16,17 @@ def quantised(x: Tensor, descale: Tensor | None) -> Tensor:
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
-def dequantised(x: Tensor, descale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    factor = 1.0
-    if x.is_cpu:
-        x, factor = _over_256(x), 256.0
-    return x.to(dtype).mul_(factor if descale is None else descale * factor)
-
-
-def _over_256(x: Tensor) -> Tensor:
-    """x / 256 in float16, exactly. PyTorch's own conversion is not vectorised on a CPU.
-
-    The shift puts exponent and mantissa in place, but leaves a copy of the sign in bit 14, which must be set for NaN
-    alone. Only NaN has all seven bits set, so only there does adding one to them carry into that bit.
-    """
+def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x / `unit(x)`, exactly."""
+    if not x.is_cpu:
+        return x.to(dtype)
+    # PyTorch's conversion is not vectorised on a CPU, so we move the bits into a float16. The shift leaves a copy of
+    # the sign in bit 14, which must be set for NaN alone: the one number whose seven bits carry into it on adding 1.
     bits = x.view(torch.int8).to(torch.int16).mul_(1 << 7)
-    return bits.bitwise_xor_((bits + (1 << 7)).bitwise_and_(1 << 14)).view(torch.float16)
+    bits ^= (bits + (1 << 7)).bitwise_and_(1 << 14)
+    return bits.view(torch.float16).to(dtype)
+
+
+def unit(x: Tensor) -> float:
+    """On a CPU, what the exponent's bias in float16 makes of a number in FP8."""
+    return 256.0 if x.is_cpu else 1.0

@@ -11,7 +11,7 @@ from ...conventions import PADDING, marked
 from ...errors import InputError
 from ...merge import by_row, merge_into
 from ...problem import FP8, Gradients, Problem, Upstream
-from . import blockwise, fused, places, prefix
+from . import blockwise, fp8, fused, places, prefix
 from .append import appended
 from .pieces import Piece, pieces
 
@@ -44,6 +44,8 @@ def _state(problem: Problem) -> tuple[Tensor, Tensor]:
     lse = problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype())
     for piece, call in _work(problem, None):
         piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
+        if problem.v.dtype == FP8:
+            piece_out = places.descaled(piece, piece_out.mul_(fp8.unit(problem.v)), problem.v_descale)
         rows = places.of_queries(piece)
         out.put(rows, piece_out)
         rows.write(by_row(lse), piece_lse)

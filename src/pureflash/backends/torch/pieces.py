@@ -12,7 +12,7 @@ from .runs import Run, runs
 
 ROWS = 128  # the least height that a strip is cut to
 SEQUENCES = 65535  # in one piece: the most that a grid of the fused GPU kernels holds
-THREAD_NUMBERS, GPU_NUMBERS = 2**20, 2**26  # in a part's temporaries; on a CPU they should stay in the caches
+THREAD_NUMBERS, MOST_NUMBERS = 2**21, 2**26  # in a part's temporaries; on a CPU they should stay in the caches
 
 
 class Piece(NamedTuple):
@@ -97,7 +97,7 @@ class Piece(NamedTuple):
     def parts(self, numbers: Callable[["Piece"], int]) -> Iterator["Piece"]:
         """Halved by sequences or key heads, while the `numbers` that a part holds are too many and that saves some."""
         held = numbers(self)
-        if held > (THREAD_NUMBERS * torch.get_num_threads() if self.problem.q.is_cpu else GPU_NUMBERS):
+        if held > MOST_NUMBERS or (self.problem.q.is_cpu and held > THREAD_NUMBERS * torch.get_num_threads()):
             for axis in ("members", "key_heads"):
                 halves = [self._replace(**{axis: half}) for half in _split(getattr(self, axis), 2) if half]
                 if numbers(halves[0]) <= 0.75 * held:

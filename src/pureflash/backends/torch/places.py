@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...problem import FP8
-from .fp8 import dequantised, indexable
+from . import fp8
 from .pieces import Piece, as_slice
 
 
@@ -37,12 +37,12 @@ class Gathered(NamedTuple):
     heads: slice
 
     def read(self, x: Tensor) -> Tensor:
-        rows, index = self._flat(indexable(x))
+        rows, index = self._flat(fp8.indexable(x))
         return rows.index_select(0, index).view(x.dtype).view(len(self.starts), -1, *rows.shape[1:]).transpose(1, 2)
 
     def write(self, x: Tensor, values: Tensor) -> None:
-        rows, index = self._flat(x)
-        rows.index_put_((index.view(len(self.starts), -1),), values.transpose(1, 2).to(x.dtype))
+        index = (self.starts + self.rows,) if x.dim() == 3 else (self.starts, self.rows)
+        x[..., self.heads, :].index_put_(index, values.transpose(1, 2).to(x.dtype))
 
     def add(self, x: Tensor, values: Tensor) -> None:
         self.write(x, self.read(x).add_(values))
@@ -100,18 +100,23 @@ def varies(x: Tensor) -> list[bool]:
 
 
 def operands(piece: Piece, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """(q, k, v) in `dtype`, which for FP8 keys and values is at least float32."""
+    """(q, k, v) in `dtype`, which for FP8 is at least float32. Then q has k's descale too, and v lacks its own."""
     problem, keys = piece.problem, of_keys(piece)
     q, k, v = of_queries(piece).read(problem.q).to(dtype), keys.read(problem.k), keys.read(problem.v)
     if k.dtype != FP8:
         return q, k.to(dtype), v.to(dtype)
-    q_descale, k_descale, v_descale = (
-        None if x is None else x[_index(piece.sequences), as_slice(piece.key_heads), None, None]
-        for x in (problem.q_descale, problem.k_descale, problem.v_descale)
-    )
-    if q_descale is not None:
-        q = q * q_descale.repeat_interleave(piece.group, 1)
-    return q, dequantised(k, k_descale, dtype), dequantised(v, v_descale, dtype)
+    q = descaled(piece, q * fp8.unit(k), problem.q_descale, problem.k_descale)
+    return q, fp8.widened(k, dtype), fp8.widened(v, dtype)
+
+
+def descaled(piece: Piece, x: Tensor, *descales: Tensor | None) -> Tensor:
+    """Multiplies the piece's queries or its output in place, which costs less than its keys or values would."""
+    for descale in descales:
+        if descale is not None:
+            x.unflatten(1, (-1, piece.group)).mul_(
+                descale[_index(piece.sequences), as_slice(piece.key_heads), None, None, None]
+            )
+    return x
 
 
 def are_views(piece: Piece, dtype: torch.dtype) -> bool:
