@@ -1,11 +1,13 @@
 """The torch backend's memory is linear in the length, and it makes no float64 from narrower inputs."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pureflash import checks, conventions, dispatch
+from pureflash import checks, conventions, dispatch, flash_attn_with_kvcache, ops
 from pureflash.problem import Upstream
 
 
@@ -38,3 +40,14 @@ def test_nothing_is_quadratic(dropout, window, softcap, slopes):
         out, lse = dispatch.forward(problem)
         dispatch.backward(problem, Upstream(out, lse, out, None, False, True))
     assert 0 < seen.largest <= 4096 * 128 * 4 and torch.float64 not in seen.dtypes
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_decoding_copies_neither_the_pool_nor_the_batch(dtype):
+    """K and V are the halves of each page, so neither is contiguous."""
+    k, v = torch.zeros(1, 2, 16, 2, 64, dtype=dtype).expand(2**20, -1, -1, -1, -1).unbind(1)
+    table = torch.zeros(1, 1, dtype=torch.int32).expand(64, 2**14)
+    q, lengths = torch.zeros(64, 1, 4, 64, dtype=torch.bfloat16), torch.full((64,), 4096, dtype=torch.int32)
+    with mock.patch("torch.get_num_threads", return_value=1), mock.patch.object(ops, "is_eager"), Allocations() as seen:
+        flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, block_table=table)
+    assert 0 < seen.largest <= 2**22

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from . import places, scores
+from . import operands, scores
 from .pieces import Piece
 
 STRIP_SCORES = 2**18
@@ -59,8 +59,8 @@ def signed_weights(piece: Piece, block: int) -> Tensor:
 
 
 def _numbers(piece: Piece) -> int:
-    scores = len(piece.members) * len(piece.heads) * len(piece.rows) * len(piece.keys)
-    return scores + places.size(piece)
+    """The scores and the operands."""
+    return len(piece.members) * len(piece.heads) * len(piece.rows) * len(piece.keys) + operands.size(piece)
 
 
 def _matrices(piece: Piece, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def _matrices(piece: Piece, x: Tensor) -> Tensor:
 
 
 def _operands(piece: Piece) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = places.operands(piece, piece.problem.lse_dtype())
+    q, k, v = operands.read(piece, piece.problem.lse_dtype())
     return _matrices(piece, q), k.flatten(0, 1), v.flatten(0, 1)
 
 

@@ -17,7 +17,7 @@ def quantised(x: Tensor, descale: Tensor | None) -> Tensor:
 
 
 def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x / `unit(x)`, exactly."""
+    """x / `unit(x.device)`, exactly."""
     if not x.is_cpu:
         return x.to(dtype)
     # PyTorch's conversion is not vectorised on a CPU, so we move the bits into a float16. The shift leaves a copy of
@@ -27,6 +27,6 @@ def widened(x: Tensor, dtype: torch.dtype) -> Tensor:
     return bits.view(torch.float16).to(dtype)
 
 
-def unit(x: Tensor) -> float:
-    """On a CPU, what the exponent's bias in float16 makes of a number in FP8."""
-    return 256.0 if x.is_cpu else 1.0
+def unit(device: torch.device) -> float:
+    """The exponent's bias is 8 more in float16 than in FP8."""
+    return 256.0 if device.type == "cpu" else 1.0

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ...problem import Problem, Upstream
 from ..devices import allows_tf32, has_tf32
 from ..shared.operands import aligned
-from . import places, scores
+from . import operands, scores
 from .pieces import Piece
 
 aten: Any = torch.ops.aten
@@ -73,7 +73,7 @@ def parts(piece: Piece, differentiate: bool) -> Iterator[Piece]:
     """Cut up only as far as a bias or copied operands call for."""
 
     def numbers(part: Piece) -> int:
-        copied = 0 if places.are_views(part, _dtype(part, differentiate)) else places.size(part)
+        copied = 0 if operands.are_views(part, _dtype(part, differentiate)) else operands.size(part)
         return copied + (math.prod(scores.bias_shape(part)) if needs_bias(part) else 0)
 
     for strip in piece.strips(STRIP_SCORES) if needs_bias(piece) and scores.bias_shape(piece)[2] > 1 else [piece]:
@@ -82,7 +82,7 @@ def parts(piece: Piece, differentiate: bool) -> Iterator[Piece]:
 
 def prepare(piece: Piece, differentiate: bool) -> Call | None:
     """The piece as a fused kernel takes it, or None if all refuse."""
-    q, k, v = map(_readable, places.operands(piece, _dtype(piece, differentiate)))
+    q, k, v = map(_readable, operands.read(piece, _dtype(piece, differentiate)))
     bias = scores.bias(piece, _bias_dtype(piece.problem, q.dtype)) if needs_bias(piece) else None
     causal = bias is None and not piece.is_full
     stacked = q.is_cpu and piece.group > 1 and len(piece.rows) < BLOCK_ROWS and not causal

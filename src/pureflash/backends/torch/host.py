@@ -11,7 +11,7 @@ from ...conventions import PADDING, marked
 from ...errors import InputError
 from ...merge import by_row, merge_into
 from ...problem import FP8, Gradients, Problem, Upstream
-from . import blockwise, fp8, fused, places, prefix
+from . import blockwise, fused, operands, places, prefix
 from .append import appended
 from .pieces import Piece, pieces
 
@@ -44,10 +44,8 @@ def _state(problem: Problem) -> tuple[Tensor, Tensor]:
     lse = problem.q.new_full(problem.lse_shape(), -math.inf, dtype=problem.lse_dtype())
     for piece, call in _work(problem, None):
         piece_out, piece_lse = blockwise.forward(piece) if call is None else fused.forward(call)
-        if problem.v.dtype == FP8:
-            piece_out = places.descaled(piece, piece_out.mul_(fp8.unit(problem.v)), problem.v_descale)
         rows = places.of_queries(piece)
-        out.put(rows, piece_out)
+        out.put(rows, operands.descaled(piece, piece_out))
         rows.write(by_row(lse), piece_lse)
     return out.result(), lse
 
@@ -77,7 +75,10 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
                 piece_dq, piece_dk, piece_dv = fused.backward(call, out, piece_lse, dout)
             dq.put(rows, piece_dq)
             for total, values in ((dk, piece_dk), (dv, piece_dv)):
-                (total.put if len(piece.rows) == piece.run.len_q else total.add)(keys, values)
+                if len(piece.rows) == piece.run.len_q:
+                    total.put(keys, values)
+                else:
+                    total.add(keys, values)
         if dmask is not None and problem.mask is not None:
             dmask = dmask.to(problem.mask.dtype)
         return Gradients(dq.result(), dk.result(), dv.result(), dmask, delta if upstream.wants_delta else None)
@@ -125,7 +126,7 @@ class _Sum:
         self.value: Tensor | None = None
 
     def put(self, place: places.Place, values: Tensor) -> None:
-        """For rows that only one piece has."""
+        """For a place that only one piece has."""
         if not self._adopt(place, values):
             place.write(self._buffer(self.like.dtype), values)
 

@@ -90,16 +90,17 @@ class Piece(NamedTuple):
         """Cut by rows, to about so many scores for a head, and so that few of them lie outside the window."""
         low, high = self.band
         seen = min(len(self.keys), high - low + 1)
-        height = scores // (seen if self.is_full else min(len(self.keys), 2 * seen))
-        count = len(self.rows) // max(height if self.is_full else min(height, seen // 4), ROWS)
+        height = scores // seen if self.is_full else min(scores // seen, seen // 4)
+        count = len(self.rows) // max(height, ROWS)
         return [self._replace(rows=rows).trimmed() for rows in _split(self.rows, count)] if count > 1 else [self]
 
     def parts(self, numbers: Callable[["Piece"], int]) -> Iterator["Piece"]:
         """Halved by sequences or key heads, while the `numbers` that a part holds are too many and that saves some."""
         held = numbers(self)
         if held > MOST_NUMBERS or (self.problem.q.is_cpu and held > THREAD_NUMBERS * torch.get_num_threads()):
-            for axis in ("members", "key_heads"):
-                halves = [self._replace(**{axis: half}) for half in _split(getattr(self, axis), 2) if half]
+            by_members = [self._replace(members=half) for half in _split(self.members, 2) if half]
+            by_key_heads = [self._replace(key_heads=half) for half in _split(self.key_heads, 2) if half]
+            for halves in (by_members, by_key_heads):
                 if numbers(halves[0]) <= 0.75 * held:
                     for half in halves:
                         yield from half.parts(numbers)

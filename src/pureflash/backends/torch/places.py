@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import FP8
-from . import fp8
+from .fp8 import indexable
 from .pieces import Piece, as_slice
 
 
@@ -37,7 +36,7 @@ class Gathered(NamedTuple):
     heads: slice
 
     def read(self, x: Tensor) -> Tensor:
-        rows, index = self._flat(fp8.indexable(x))
+        rows, index = self._flat(indexable(x))
         return rows.index_select(0, index).view(x.dtype).view(len(self.starts), -1, *rows.shape[1:]).transpose(1, 2)
 
     def write(self, x: Tensor, values: Tensor) -> None:
@@ -92,44 +91,12 @@ def of_keys(piece: Piece) -> Place:
 def of_scores(piece: Piece, x: Tensor) -> tuple[slice | Tensor, ...]:
     """The index into a tensor that broadcasts to (B, H, Sq, Sk). Along an axis that repeats, it takes one entry."""
     axes = zip(varies(x), (piece.sequences, piece.heads, piece.rows, piece.keys), strict=False)
-    return tuple(_index(part) if varying else slice(1) for varying, part in axes)
+    return tuple(as_index(part) if varying else slice(1) for varying, part in axes)
 
 
 def varies(x: Tensor) -> list[bool]:
     return [size > 1 and stride != 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
-def operands(piece: Piece, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    """(q, k, v) in `dtype`, which for FP8 is at least float32. Then q has k's descale too, and v lacks its own."""
-    problem, keys = piece.problem, of_keys(piece)
-    q, k, v = of_queries(piece).read(problem.q).to(dtype), keys.read(problem.k), keys.read(problem.v)
-    if k.dtype != FP8:
-        return q, k.to(dtype), v.to(dtype)
-    q = descaled(piece, q * fp8.unit(k), problem.q_descale, problem.k_descale)
-    return q, fp8.widened(k, dtype), fp8.widened(v, dtype)
-
-
-def descaled(piece: Piece, x: Tensor, *descales: Tensor | None) -> Tensor:
-    """Multiplies the piece's queries or its output in place, which costs less than its keys or values would."""
-    for descale in descales:
-        if descale is not None:
-            x.unflatten(1, (-1, piece.group)).mul_(
-                descale[_index(piece.sequences), as_slice(piece.key_heads), None, None, None]
-            )
-    return x
-
-
-def are_views(piece: Piece, dtype: torch.dtype) -> bool:
-    """Whether the operands take no memory."""
-    problem = piece.problem
-    return isinstance(piece.run.sequences, range) and problem.block_table is None and problem.k.dtype == dtype
-
-
-def size(piece: Piece) -> int:
-    """How many numbers the operands and the output have."""
-    rows = piece.group * len(piece.rows) + len(piece.keys)
-    return len(piece.members) * len(piece.key_heads) * rows * (piece.problem.k.shape[-1] + piece.problem.v.shape[-1])
-
-
-def _index(part: range | Tensor) -> slice | Tensor:
+def as_index(part: range | Tensor) -> slice | Tensor:
     return as_slice(part) if isinstance(part, range) else part
