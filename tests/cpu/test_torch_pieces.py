@@ -64,6 +64,10 @@ def test_the_smallest_strips_and_parts(name, monkeypatch):
     cases.check(NAMED[name], "torch", torch.float32, "cpu")
 
 
+def test_gradients_of_many_heads_on_one_key_head():
+    cases.check(cases.Case(((483, 483),), heads=8, key_heads=1, causal=True), "torch", torch.bfloat16, "cpu")
+
+
 def test_grouping_leaves_the_dropout_mask_as_it_is(monkeypatch):
     arguments = 9, 9, *ops.flat(cases.Inputs(SCATTERED["dropout"], torch.float32, "cpu").problem())
     grouped = ops.probabilities_op(*arguments)

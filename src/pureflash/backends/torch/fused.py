@@ -92,7 +92,9 @@ def prepare(piece: Piece, differentiate: bool) -> Call | None:
             bias = piece.stacked(bias.expand(-1, max(bias.shape[1], piece.group), len(piece.rows), -1))
     bias = None if bias is None else _readable_bias(bias).expand(*q.shape[:3], -1)
     kernel = _choice(q, k, v, bias, causal, differentiate)
-    if kernel == SDPBackend.MATH and k.shape[1] != q.shape[1]:
+    # The CPU kernel would add up dk and dv over a key head's query heads in 16 bits.
+    rough = differentiate and q.is_cpu and q.itemsize == 2
+    if k.shape[1] != q.shape[1] and (rough or kernel == SDPBackend.MATH):
         k, v = (x.repeat_interleave(piece.group, 1) for x in (k, v))
         kernel = _choice(q, k, v, bias, causal, differentiate)
     # `scaled_dot_product_attention` pads such head sizes itself before it calls the GPU's flash kernel.
