@@ -32,7 +32,6 @@ class Stopped(Exception):
 
 
 forced = _Forced()
-_SHORT = 32  # queries of a sequence, on average
 _reported: set[str] = set()
 recorders: list[list[str]] = []
 build_failures: dict[str, str] = {}  # the latest of each backend
@@ -147,18 +146,14 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
     if ranking["hopper"] is None:
         if upstream is None and problem.is_decoding and not problem.is_wide_prefix:
             return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
-        if upstream is not None and problem.lse_shape()[-1] < _SHORT * _sharing_rows(problem):
-            return ranking | {"hopper": f"its backward pass pads to whole tiles, and sequences average under {_SHORT}"}
+        if problem.is_short:
+            return ranking | {"hopper": "it would pad many short sequences to whole tiles"}
     elif not devices.is_hopper(device):
         from .backends.torch import is_one_fused_call
 
         if is_one_fused_call(problem, upstream):
             return ranking | {"triton": "its tiles were never timed on this GPU, and PyTorch has a kernel for the call"}
     return ranking
-
-
-def _sharing_rows(problem: Problem) -> int:
-    return 1 if problem.cu_seqlens_q is None else problem.batch()
 
 
 @functools.cache

@@ -14,11 +14,17 @@ MAX_ROWS = 2**29
 # A call counts as decoding with at most so many queries for a key head, and at least so many keys.
 DECODING_ROWS, DECODING_KEYS = 64, 512
 NARROW_PREFIX_ROWS = 16  # up to so many for a key head, the decode kernel is fastest on a shared prefix too
+# Sequences count as short up to this mean length. Their kernels are compiled only for so many heads of sequences.
+SHORT_LENGTH, MANY_SHORT = 64, 1024
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
 def is_dense_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> bool:
     return len_k >= DECODING_KEYS and len_q * heads <= DECODING_ROWS * key_heads
+
+
+def is_short(length: int, sequences: int, heads: int, dim: int) -> bool:
+    return length <= SHORT_LENGTH and sequences * heads >= MANY_SHORT and dim <= 128
 
 
 class Cache(NamedTuple):
@@ -97,6 +103,18 @@ class Problem(NamedTuple):
         if self.cache is None:
             return len(q) == 4 and not self.dropout_p and is_dense_decoding(q[1], k[1], q[2], k[2])
         return self.rows_per_key_head <= 4 * DECODING_ROWS or self.cache.max_seqlen_q <= 8 or self.cache.is_prefix
+
+    @property
+    def mean_length(self) -> int:
+        """Of the queries or of the keys, whichever is greater."""
+        rows = max(self.q.shape[-3], self.k.shape[-3])
+        return rows if self.cu_seqlens_q is None else rows // max(self.batch(), 1)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether there are many sequences that would fill only a corner of a usual tile."""
+        widest, unpaged = max(self.q.shape[-1], self.v.shape[-1]), self.cache is None and self.block_table is None
+        return unpaged and is_short(self.mean_length, self.batch(), self.q.shape[-2], widest)
 
     @property
     def is_wide_prefix(self) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import dispatch, ops, replay
 from .checks import describe
-from .problem import FP8, MAX_ROWS, is_dense_decoding
+from .problem import FP8, MAX_ROWS, is_dense_decoding, is_short
 
 _routes: dict[tuple[Any, ...], replay.Route | None] = {}
 
@@ -32,7 +32,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, Any, Any]) -> tu
         return None
     if not (batch == batch_k > 0 and 0 < len_q <= MAX_ROWS and 0 < len_k <= MAX_ROWS and v.shape == k_shape):
         return None
-    if is_dense_decoding(len_q, len_k, heads, key_heads) or dispatch.recorders:
+    if is_dense_decoding(len_q, len_k, heads, key_heads) or is_short(max(len_q, len_k), batch, heads, dim):
+        return None
+    if dispatch.recorders:
         return None
     if route is not None:
         return route(q, k, v, q_shape, k_shape)

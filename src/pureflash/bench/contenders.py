@@ -166,6 +166,8 @@ def _heads_first(op: Callable[..., Any]) -> Contender:
             raise NotImplementedError("takes no packed sequences and no window")
         if op is aten._scaled_dot_product_efficient_attention and workload.heads != workload.key_heads:
             raise NotImplementedError("takes no grouped heads")
+        if op is aten._scaled_dot_product_efficient_attention and workload.dropout and workload.backward:
+            raise NotImplementedError("its seed is on the host, where a captured backward pass cannot read it")
         (batch, len_q, heads, _), mask = inputs.q.shape, _torch_mask(workload, inputs)
         if mask is not None and op is aten._scaled_dot_product_efficient_attention:
             mask = mask.expand(batch, heads, len_q, -1)

@@ -51,6 +51,10 @@ def _served() -> Iterator[Workload]:
     llama = replace(_call("", 32, 4096, 32, 128), key_heads=8, causal=True)
     yield replace(llama, name="speculative", queries=4)
     yield replace(llama, name="prefill_chunk", lengths=(16384,), queries=512)
+    yield replace(llama, name="prefill_chunks_packed", lengths=(16384, 9000), queries=256)
+    yield replace(llama, name="masked_decode", causal=False, queries=1, mask="padding")
+    yield _call("vae", 1, 4096, 1, 512)
+    yield replace(_call("vae_float32", 1, 4096, 1, 512), dtype=torch.float32)
     yield replace(llama, name="prompt_300", lengths=(300,))
     yield replace(_call("whisper_decode", 16, 1500, 20, 64), queries=1)
 

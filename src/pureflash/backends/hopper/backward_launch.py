@@ -11,9 +11,8 @@ from ...problem import Gradients, Problem, Upstream
 from ..devices import gpu
 from ..shared.launch import Aligned, Bytes, Kernel
 from ..shared.operands import Described, aligned, block_dim, described
-from ..shared.scores import Alterations
+from ..shared.scores import Alterations, signature
 from ..shared.sequences import Batch, count_tiles
-from ..shared.tickets import Workspace
 from ..triton import host as portable
 from ..triton.arguments import Call, call_of, strided, variant_of
 from ..triton.tiles import Tile
@@ -21,6 +20,7 @@ from . import backward_sums, boxes, products, schedule, workspace
 from .backward_kernel import Rows, hopper_backward
 from .backward_rows import rows_before
 from .backward_tasks import Shape
+from .workspace import Workspace
 
 BEFORE, BACKWARD = Kernel(rows_before), Kernel(hopper_backward)
 
@@ -52,8 +52,7 @@ class Variant:
 
 
 @functools.cache
-def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, dtype: torch.dtype, *alterations: bool) -> Variant:
-    dim, dim_v = products.width(dim), products.width(dim_v)
+def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, *kinds: Any) -> Variant:
     widest = max(dim, dim_v)
     dim = max(dim, 96) if widest > 64 else dim  # each warpgroup needs some channels of dq
     apart = widest > 128 and not flipped
@@ -64,8 +63,8 @@ def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, dtype: torch.dty
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     q, k, v, dout = (aligned(x) for x in (*problem[:3], upstream.dout))
     call, packed = call_of(problem._replace(q=q, k=k, v=v)), problem.cu_seqlens_q is not None
-    signature = q.dtype, problem.softcap > 0, problem.alibi_slopes is not None
-    variant, batch = _variant(call.q.dim, call.v.dim, packed, False, *signature), call.batch
+    widths, kinds = (products.width(call.q.dim), products.width(call.v.dim)), (q.dtype, *signature(problem))
+    variant, batch = _variant(*widths, packed, False, *kinds), call.batch
     row_tiles = count_tiles(batch, batch.rows_q, variant.block_m)
     blocks = call.heads * row_tiles
 
@@ -94,7 +93,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
             rows_q=batch.rows_k, rows_k=batch.rows_q, cu_seqlens_q=batch.cu_seqlens_k, cu_seqlens_k=batch.cu_seqlens_q
         )
         operands = k_source, q_source, dout_source, v_source, terms_source, describe(dq), dout_source, *sums, buffers
-        _launch(operands, shape, batch, call.how, _variant(call.q.dim, call.v.dim, packed, True, *signature))
+        _launch(operands, shape, batch, call.how, _variant(*widths, packed, True, *kinds))
     if parts > 1:
         dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2) for x in (dk, dv))
     return portable.gradients(problem, upstream, (dq, dk, dv), None, rows)

@@ -98,7 +98,7 @@ def hopper_forward(q_desc, k_desc, v_desc, out_desc, results, shape, batch, how,
                 (send_output, (out_desc, channels, C)),
             ],
             [4, 4, 1, 1, 1],
-            [160, 160, 32, 32, 32],
+            [C.registers, C.registers, C.other_registers, C.other_registers, C.other_registers],
         )
     else:
         gl.warp_specialize(
@@ -110,5 +110,5 @@ def hopper_forward(q_desc, k_desc, v_desc, out_desc, results, shape, batch, how,
                 (send_output, (out_desc, channels, C)),
             ],
             [4, 1, 1, 1],
-            [232, 40, 40, 40],
+            [C.registers, C.other_registers, C.other_registers, C.other_registers],
         )

@@ -16,13 +16,13 @@ from ..devices import gpu
 from ..shared.compat import ALTERED_SCORES_SPILL, FRUGAL
 from ..shared.launch import Bytes, Kernel, Wide
 from ..shared.operands import Described, aligned, block_dim, described, empty, fits, trimmed
-from ..shared.scores import alterations
+from ..shared.scores import alterations, signature
 from ..shared.sequences import Batch, Pages, batch_of, count_tiles
-from ..shared.tickets import MARK, Workspace
 from ..triton.cache import appended
 from . import boxes, one_copy, products, schedule, workspace
 from .forward_kernel import hopper_forward
 from .forward_tasks import Alarm, Results, Shape
+from .workspace import MARK, Workspace
 
 _NO_WORKSPACE = Workspace(Bytes(0))
 _TILE_BYTES = 224 * 1024  # of shared memory
@@ -37,6 +37,8 @@ class Variant:
     block_dv: int
     block_n: int
     groups: int
+    registers: int
+    other_registers: int  # of the single warps
     overlap: bool
     q_slots: int
     stages: int
@@ -47,12 +49,11 @@ class Variant:
     anchored: bool
 
     def options(self) -> dict[str, Any]:
-        registers = 128 if self.groups == 3 else 168
+        registers = 512 // (self.groups + 1) // 8 * 8
         return {"num_warps": 4, "maxnreg": registers, "enable_fp_fusion": True, "ptx_options": FRUGAL}
 
     def rewrite(self, ptx: str) -> str:
-        """The registers of all warpgroups, the single warps' too, add up to the 512 that a thread's lane has."""
-        return one_copy.rewrite(ptx, self.groups, *((160, 32) if self.groups == 3 else (232, 40)))
+        return one_copy.rewrite(ptx, self.groups, self.registers, self.other_registers)
 
     def boxes(self) -> tuple[tuple[int, ...], ...]:
         """A page, or a piece of one, is copied in columns of 64 channels."""
@@ -67,9 +68,9 @@ FORWARD = Kernel(hopper_forward, Variant.rewrite)
 
 @functools.cache
 def _variant(
-    dim: int, dim_v: int, packed: bool, flat_keys: bool, page: int, scale_first: bool, anchored: bool, *signature: Any
+    dim: int, dim_v: int, packed: bool, flat_keys: bool, page: int, scale_first: bool, anchored: bool, *kinds: Any
 ) -> Variant:
-    """`signature` tells apart calls whose arguments differ in type, or in which are absent."""
+    """`kinds` tell apart calls whose arguments differ in type, or in which are absent."""
     block_d, block_dv = block_dim(dim, 64), block_dim(dim_v, 64)
     wide = max(block_d, block_dv) > 128
     overlap = scale_first or wide  # three warpgroups have no registers for these
@@ -79,7 +80,8 @@ def _variant(
     q_slots = groups if wide else 2 * groups
     room = _TILE_BYTES - 128 * (q_slots * block_d + overlap * block_dv)
     stages = min(room // (2 * block_n * (block_d + block_dv)), 4)
-    tiling = dim, dim_v, block_d, block_dv, block_n, groups, overlap, q_slots, stages
+    registers = (232, 40) if overlap else (160, 32)  # all warpgroups together have 512 for a lane
+    tiling = dim, dim_v, block_d, block_dv, block_n, groups, *registers, overlap, q_slots, stages
     return Variant(*tiling, packed, flat_keys, page, scale_first, anchored)
 
 
@@ -111,9 +113,9 @@ class _Launcher:
         self.is_prefix = problem.cache is not None and problem.cache.is_prefix
         page = 0 if problem.block_table is None else problem.k.shape[1]
         layout = q.dim() == 3, batch is not None, page, problem.alters_scores, problem.anchored
-        optional = problem.sinks, self.how.softcap, problem.alibi_slopes, *self.band, *(batch or ())
+        optional = problem.sinks, *self.band, *(batch or ())
         dims = products.width(q.shape[-1]), products.width(self.dim_v)
-        self.variant = _variant(*dims, *layout, q.dtype, *(x is None for x in optional))
+        self.variant = _variant(*dims, *layout, q.dtype, *signature(problem), *(x is None for x in optional))
 
     def dense(
         self, q: Tensor, k: Tensor, v: Tensor, q_shape: Sequence[int], k_shape: Sequence[int]
@@ -145,15 +147,16 @@ class _Launcher:
         size, len_q, heads, dim = q_shape
         variant, dim_v, len_k, (left, right, chunk) = self.variant, self.dim_v, batch.rows_k, self.band
         out_shape, out_strides = (size, len_q, heads, dim_v), (len_q * heads * dim_v, heads * dim_v, dim_v, 1)
+        units, blocks = -(-len_q // 64) * (heads // key_heads), -(-len_k // variant.block_n)
         if variant.packed:
-            height = variant.groups
+            height = schedule.best_height(key_heads, units, blocks, False, variant.groups, self.processors)
             programs, plan = schedule.plan(heads, count_tiles(batch, len_q, 64 * height), 0, False, 1, self.processors)
             out = empty(out_shape[1:], out_strides[1:], self.dtype, self.gpu)
             lse, result = empty((heads, len_q), (len_q, 1), torch.float32, self.gpu), boxes.flat(out)
         else:
-            units, blocks = -(-len_q // 64) * (heads // key_heads), -(-len_k // variant.block_n)
-            height = schedule.best_height(size * key_heads, units, blocks, variant.groups, self.processors)
-            even = not (variant.flat_keys or chunk or 0 <= left < len_k - 1 or 0 <= right < len_q - 1)
+            slanted = 0 <= right < len_q - 1 and 8 * len_q > len_k
+            even = not (variant.flat_keys or chunk or 0 <= left < len_k - 1 or slanted)
+            height = schedule.best_height(size * key_heads, units, blocks, even, variant.groups, self.processors)
             head_bytes = 2 * len_k * (dim + dim_v) + 1
             tiles, saving = -(-units // height), schedule.saving(units, height)
             blocks *= self.may_share

@@ -128,11 +128,11 @@ def _task(tile, plan, shape, batch, C: gl.constexpr):
     """(the task, whether it has any rows). Packed sequences leave some tile numbers unused."""
     number, group = plan.tiles - 1 - tile.number, shape.heads_per_key
     if C.packed:  # a tile number stands for as many tiles as a key head has query heads
-        index, row = locate(number, batch.cu_seqlens_q, batch.size, batch.rows_q, C.groups * ROWS)
+        index, row = locate(number, batch.cu_seqlens_q, batch.size, batch.rows_q, shape.height * ROWS)
         sequence, key_head = sequence_at(batch, index), tile.head // group
-        spare = gl.cdiv(sequence.len_q, C.groups * ROWS) * C.groups - gl.cdiv(sequence.len_q, ROWS)
-        unit = (row // ROWS - spare) * group + (tile.head - key_head * group) * C.groups
-        used = (row < sequence.len_q) & (unit + C.groups > 0)
+        spare = gl.cdiv(sequence.len_q, shape.height * ROWS) * shape.height - gl.cdiv(sequence.len_q, ROWS)
+        unit = (row // ROWS - spare) * group + (tile.head - key_head * group) * shape.height
+        used = (row < sequence.len_q) & (unit + shape.height > 0)
     else:
         sequence, key_head = sequence_at(batch, tile.head // shape.key_heads), tile.head % shape.key_heads
         unit, used = gl.cdiv(sequence.len_q, ROWS) * group - (tile.number + 1) * shape.height, True

@@ -76,7 +76,7 @@ def saving(units: int, height: int) -> float:
     return 0.8 * (1 - STEP_CYCLES[(units - 1) % height] / STEP_CYCLES[height - 1]) if units > height else 0
 
 
-def best_height(heads: int, units: int, blocks: int, groups: int, processors: int) -> int:
+def best_height(heads: int, units: int, blocks: int, even: bool, groups: int, processors: int) -> int:
     """How many warpgroups work on a tile. Fewer use the tensor cores worse, but fill more processors and waste less."""
     if units >= 4 * groups and heads * units >= 2 * groups * processors:
         return groups
@@ -85,7 +85,9 @@ def best_height(heads: int, units: int, blocks: int, groups: int, processors: in
     best, least = groups, float("inf")
     for height in range(groups, 0, -1):
         rounds = heads * -(-units // height) / processors
-        steps = min(-(-rounds // 1) * blocks, max(rounds * blocks, blocks / MOST_PARTS) + 3 * HAND_OVER_BLOCKS)
+        steps = -(-rounds // 1) * blocks
+        if even or 3 * rounds < 1:
+            steps = min(steps, max(rounds * blocks, blocks / MOST_PARTS) + 3 * HAND_OVER_BLOCKS)
         if steps * STEP_CYCLES[height - 1] < least:
             best, least = height, steps * STEP_CYCLES[height - 1]
     return best

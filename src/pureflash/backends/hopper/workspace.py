@@ -1,15 +1,30 @@
-"""What programs tell each other: tickets for tiles, and the state of a tile that another program ends."""
+"""What programs tell each other: tickets for tiles, and the state of a tile that another program ends.
+
+A workspace is allocated for each call, so that streams and CUDA graphs share nothing, and no fill is launched for it.
+Instead a word counts as set only when it holds a random 62-bit `mark` (a counter: the mark plus its count), and its
+last user zeroes it. So what other tensors or earlier calls left there is never taken for one.
+"""
+
+import secrets
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..shared import softmax, tickets
+from ..shared import softmax
 from ..shared.compat import barrier
+from ..shared.launch import Bytes, Wide
 from .fragments import as_rows, by_thread, from_threads, thread_cells
 
+MARK = Wide(2**62 + secrets.randbits(61))
 COUNTER_BYTES = gl.constexpr(128)
 # A warpgroup's record: the flag, the LSEs of its 64 rows, then their output.
 LSE_AT, OUT_AT = gl.constexpr(128), gl.constexpr(384)
+
+
+class Workspace(NamedTuple):
+    ptr: Bytes  # 0 when the call needs none
+    mark: Wide = MARK
 
 
 def size(records: int, dim_v: int) -> int:
@@ -18,11 +33,16 @@ def size(records: int, dim_v: int) -> int:
 
 @gluon.jit
 def take_ticket(workspace, count, first):
-    """`first` is true for a program's first."""
+    """The next of the numbers [0, count), all of which must be taken. `first` is true for a program's first."""
     counter = workspace.ptr.to(gl.pointer_type(gl.int64))
-    if first:
-        tickets.open_counter(counter, gl.atomic_add(counter, 0, sem="relaxed"), workspace.mark, count)
-    return tickets.take(counter, workspace.mark, count, "relaxed")
+    if first:  # starts the counter unless another program has
+        found = gl.atomic_add(counter, 0, sem="relaxed")
+        if (found < workspace.mark) | (found >= workspace.mark + count):
+            gl.atomic_cas(counter, found, workspace.mark, sem="relaxed")
+    ticket = (gl.atomic_add(counter, 1, sem="relaxed") - workspace.mark).to(gl.int32)
+    if ticket == count - 1:
+        gl.store(counter, 0)
+    return ticket
 
 
 @gluon.jit

@@ -109,7 +109,7 @@ def _stand_in(value: Any, annotation: Any = None) -> Any:
     if Bytes in (annotation, *get_args(annotation)):
         return _Pointer(torch.uint8, 16)
     if isinstance(value, int):
-        return 2**40 + 1 if annotation is Wide else 3
+        return 2**40 + 1 if Wide in (annotation, *get_args(annotation)) else 3
     return value
 
 

@@ -84,25 +84,25 @@ def packed_rows(cu_seqlens, size, rows, index):
 
 
 @triton.jit
-def locate(tile, cu_seqlens, size, rows, BLOCK: tl.constexpr):
-    """(sequence, first row in it) of a tile of BLOCK rows. The row may lie past the sequence's end.
+def locate(tile, cu_seqlens, size, rows, block):
+    """(sequence, first row in it) of a tile of `block` rows. The row may lie past the sequence's end.
 
-    Packed sequence b has the tile numbers from start // BLOCK + b + 1 on. That leaves room for all its tiles, whatever
+    Packed sequence b has the tile numbers from start // block + b + 1 on. That leaves room for all its tiles, whatever
     its length, so the grid needs no maximum length.
     """
     if cu_seqlens is None:
-        tiles = tl.cdiv(rows, BLOCK)
+        tiles = tl.cdiv(rows, block)
         index, place = tile // tiles, tile % tiles
     else:
         index, beyond, first = size * 0 - 1, size + 1, size * 0
         while beyond - index > 1:
             middle = (index + beyond) >> 1
-            number = _boundary(cu_seqlens, size, rows, middle) // BLOCK + middle + 1
+            number = _boundary(cu_seqlens, size, rows, middle) // block + middle + 1
             index = tl.where(number <= tile, middle, index)
             first = tl.where(number <= tile, number, first)
             beyond = tl.where(number <= tile, beyond, middle)
         place = tile - first
-    return index, place * BLOCK
+    return index, place * block
 
 
 @triton.jit

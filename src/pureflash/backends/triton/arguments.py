@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from ...problem import FP8, Problem
-from ..devices import allows_tf32
 from ..shared.launch import Aligned, Wide
 from ..shared.operands import VECTOR, aligned, block_dim, is_aligned
-from ..shared.scores import Alterations, alterations
+from ..shared.scores import Alterations, alterations, signature
 from ..shared.sequences import Batch, batch_of
-from .tiles import Tile
+from .tiles import Tile, precision
 
 
 class Strided(NamedTuple):
@@ -97,6 +96,19 @@ class Teams(NamedTuple):
     rows: int  # of a key head of a sequence, in all those tiles
 
 
+class Heads(NamedTuple):
+    """The part of a `Call` that the merge needs."""
+
+    batch: Batch
+    heads: int
+    key_heads: int
+
+
+class Workspace(NamedTuple):
+    ptr: Aligned
+    rows: int  # of a record
+
+
 class Prefix(NamedTuple):
     """The result of all sequences' rows over a shared prefix, as one sequence with Hk heads."""
 
@@ -129,7 +141,7 @@ class Variant:
     fusion: bool
     early_start: bool  # the kernel may be set up while the one before it ends (NVIDIA, from Hopper on)
     team: int  # the most sequences in a team of the decode kernel; up to 32 need no exchange between warps
-    signature: tuple[torch.dtype | bool | None, ...] = dataclasses.field(repr=False)  # of the arguments that may vary
+    signature: tuple[Any, ...] = dataclasses.field(repr=False)  # of the arguments that may vary
 
     def options(self) -> dict[str, Any]:
         options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": self.fusion}
@@ -182,6 +194,7 @@ def variant_of(
     problem: Problem,
     tile: Tile,
     *optional: Tensor | None,
+    extra: tuple[bool, ...] = (),
     fusion: bool = True,
     early_start: bool = False,
     team: int = 0,
@@ -205,10 +218,10 @@ def variant_of(
         whole=(block_d, block_dv) == dims,
         page=page,
         block_in_page=page % tile.block_n == 0 and problem.leftpad_k is None,
-        precision="tf32" if problem.q.dtype == torch.float32 and allows_tf32(problem.q.device) else "ieee",
+        precision=precision(problem),
         scale_first=problem.alters_scores or problem.scale <= 0,
         fusion=fusion,
         early_start=early_start,
         team=team,
-        signature=(problem.softcap > 0, problem.chunk > 0, *(x if x is None else x.dtype for x in tensors)),
+        signature=(*signature(problem), extra, problem.chunk > 0, *(x if x is None else x.dtype for x in tensors)),
     )

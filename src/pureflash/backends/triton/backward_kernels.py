@@ -80,7 +80,11 @@ def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dmask, C: tl.
             dscores = _score_gradient(weights, dweights, delta[:, None], call, sequence, head, rows[:, None], keys)
             if dmask.ptr is not None:
                 pointers, in_mask = cells(dmask, sequence, head, rows[:, None], keys)
-                tl.atomic_add(pointers, dscores, in_mask, sem="relaxed")
+                if dmask.row is None:
+                    summed = tl.sum(tl.where(rows[:, None] < sequence.len_q, dscores, 0.0), 0, keep_dims=True)
+                    tl.atomic_add(pointers, summed, in_mask, sem="relaxed")
+                else:
+                    tl.atomic_add(pointers, dscores, in_mask, sem="relaxed")
             acc = tl.dot((dscores * derivative).to(k.dtype), k, acc, input_precision=C.precision)
     blocks.store(dq, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * call.how.scale)
 

@@ -4,10 +4,8 @@ import triton
 import triton.language as tl
 
 from ..shared import dropout
-from ..shared.operands import VECTOR
+from ..shared.scores import ALIGNED
 from ..shared.sequences import page_of
-
-ALIGNED = tl.constexpr(VECTOR)
 
 
 @triton.jit

@@ -10,9 +10,9 @@ from ..rotation import turned_cache_queries
 from ..shared.launch import Aligned, Kernel, Wide
 from ..shared.operands import trimmed
 from ..shared.sequences import batch_of, tile_numbers
-from ..shared.tickets import Workspace
 from . import append_kernel, partials, tiles
 from .arguments import (
+    Heads,
     Loose,
     New,
     Prefix,
@@ -20,6 +20,7 @@ from .arguments import (
     Rotary,
     Strided,
     Teams,
+    Workspace,
     call_of,
     descales_of,
     is_readable,
@@ -28,9 +29,11 @@ from .arguments import (
     variant_of,
 )
 from .decode_kernel import portable_decode
+from .merge_kernel import portable_merge
 from .prefix_kernel import portable_share
 
-APPEND, SHARE, DECODE = Kernel(append_kernel.portable_append), Kernel(portable_share), Kernel(portable_decode)
+APPEND, SHARE = Kernel(append_kernel.portable_append), Kernel(portable_share)
+DECODE, MERGE = Kernel(portable_decode), Kernel(portable_merge)
 TEAM = 256  # the most sequences in one
 _ABSENT = Strided(None, Wide(0), Wide(0), Wide(0), 0)
 _NOTHING_NEW = New(_ABSENT, _ABSENT, 0, None, Rotary(None, None, None, 0, 0, 0, 0))
@@ -55,23 +58,18 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
         workers = (4 if facts is None else facts.processors) * (tiles.RESIDENT_WARPS // tile.warps) // (count * lanes)
         teams = Teams(size, max(min(workers, size * most_blocks), 1), row_tiles, rows)
 
-    variant = variant_of(
-        problem,
-        tile,
-        problem.sinks,
-        *_optional(new),
-        None if prefix is None else prefix.lse_ptr,
-        early_start=has_early_start(q.device),
-        team=32 if teams.sequences <= 32 else TEAM,
-    )
-    programs = count * teams.workers * lanes
+    joining, early_start = (problem.sinks, None if prefix is None else prefix.lse_ptr), has_early_start(q.device)
+    team = 32 if teams.sequences <= 32 else TEAM
+    variant = variant_of(problem, tile, *joining, *_optional(new), early_start=early_start, team=team)
+    programs, height = count * teams.workers * lanes, min(rows, tile.block_m)
     out = q.new_empty((*q.shape[:-1], call.v.dim), dtype=problem.out_dtype())
     lse = q.new_empty(problem.lse_shape(), dtype=torch.float32)
-    size = partials.workspace_bytes(programs if teams.workers > 1 else 0, min(rows, tile.block_m), variant.block_dv)
-    memory = q.new_empty(size + 1, dtype=torch.uint8)
-    arguments = call, new, Results(strided(out), lse, problem.sinks, prefix), teams, Workspace(Aligned(memory))
-    runner = DECODE.launch(q.device, programs, arguments, variant)
-    replay.note(replay.Launch(runner, programs, arguments, (out, lse, memory)))
+    memory = lse.new_empty(partials.floats(programs if teams.workers > 1 else 1, height, variant.block_dv))
+    shared = Results(strided(out), lse, problem.sinks, prefix), teams, Workspace(Aligned(memory), height)
+    merging = variant_of(problem, tiles.MERGE, *joining, early_start=early_start)
+    heads = Heads(call.batch, call.heads, call.key_heads)
+    DECODE.launch(q.device, programs, (call, new, *shared), variant)
+    MERGE.launch(q.device, programs if teams.workers > 1 else 0, (heads, *shared), merging)  # built in any case
     return trimmed(out, problem.v.shape[3]), lse
 
 

@@ -1,4 +1,4 @@
-"""The decode kernel: append, rotary, attention and merge in one launch.
+"""The decode kernel: append, rotary and attention in one launch.
 
 The query heads and tokens that share a key head are the rows of one tile, so the cache is read once. The keys are
 shared out among workers by the lengths on the device. A sequence's new keys count as its last block. They are attended
@@ -14,8 +14,9 @@ from ..shared import compat, softmax
 from ..shared.band import query_band, span, visible, with_columns
 from ..shared.scores import altered
 from ..shared.sequences import Sequence, sequence_at
-from . import append_kernel, blocks, fp8, partials, prefix_kernel
-from .rows import load_rows, rows_of
+from . import append_kernel, blocks, fp8, partials
+from .merge_kernel import finish
+from .rows import lane_of, load_rows, rows_of, stop_row_of
 
 
 class Stint(NamedTuple):
@@ -23,9 +24,8 @@ class Stint(NamedTuple):
 
     key_head: tl.tensor
     first_row: tl.tensor
-    planned_rows: tl.tensor  # of all the programs of a key head
     worker: tl.tensor
-    first_record: tl.tensor  # of the team's first worker on these rows
+    number: tl.tensor  # of this worker among all, with those of a lane together
     share: tl.tensor
     one_each: tl.tensor
     stretch: tl.tensor
@@ -78,19 +78,6 @@ def _fold(state, q, gain, k, v, keep, keys, call, sequence, rows, scale, C: tl.c
 
 
 @triton.jit
-def _finish(result, lse, rows, call, sequence, results):
-    out = results.out
-    if results.prefix is not None:
-        result, lse = prefix_kernel.merged(result, lse, results.prefix, call, sequence, rows)
-    if results.sinks_ptr is not None:
-        share, _, lse = softmax.two_shares(lse, tl.load(results.sinks_ptr + rows.heads, rows.live, 0.0))
-        result *= share[:, None]
-    pointers, channels = blocks.cells(out, sequence.index, rows.heads, sequence.start_q + rows.tokens, result.shape[1])
-    tl.store(pointers, result.to(out.ptr.dtype.element_ty), rows.live[:, None] & channels)
-    tl.store(results.lse_ptr + blocks.row_offset(call, sequence, rows.heads) + rows.tokens, lse, rows.live)
-
-
-@triton.jit
 def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, C: tl.constexpr):
     """(out, lse) over the blocks [first, stop) of a sequence."""
     sequence, pages = _with_length(cached, band.columns), call.batch.pages
@@ -124,16 +111,11 @@ def _attend(call, new, cached, band, seen, first, stop, key_head, rows, stores, 
 
 
 @triton.jit
-def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexpr):
+def _work_on(index, before, stint, call, new, results, teams, workspace, C: tl.constexpr):
     """Does this program's part of a sequence, whose units start at `before`. Returns where they end."""
-    key_head, first_row, planned_rows, worker, _, share, one_each, stretch, begin, end = stint
-    if call.batch.cu_seqlens_q is None:
-        planned_rows = call.heads // call.key_heads * call.batch.rows_q
-        stop_row = planned_rows
-    else:
-        stop_row = tl.minimum(planned_rows, call.heads // call.key_heads * sequence_at(call.batch, index).len_q)
-    rows = rows_of(call, key_head, first_row, stop_row, C.block_m)
+    key_head, first_row, worker, _, share, one_each, stretch, begin, end = stint
     cached, band, seen, count = _extent(call, new, index, C)
+    rows = rows_of(call, key_head, first_row, stop_row_of(call, cached, teams), C.block_m)
     units = _units(count, share, one_each)
     size, spare = count // units, count % units  # the first `spare` units have a block more
     low, high = tl.maximum(begin - before, 0), tl.minimum(end - before, units)
@@ -144,28 +126,12 @@ def _work_on(index, before, stint, call, new, results, workspace, C: tl.constexp
     result, lse = _attend(call, new, cached, band, seen, first, stop, key_head, rows, first_row == 0, C)
 
     if high - low == units:
-        _finish(result, lse, rows, call, cached, results)
+        finish(result, lse, rows, call, cached, results)
     else:
-        first_worker = before // stretch
-        part, parts = worker - first_worker, (before + units - 1) // stretch - first_worker + 1
-        live_rows = tl.minimum(planned_rows, C.block_m)
-        number = stint.first_record + first_worker
-        records = partials.records_from(workspace, number, live_rows, C.block_dv)
-        partials.store(records, part, tl.arange(0, C.block_m), result, lse)
-        level, going = part * 0, part >= 0
-        while going:
-            last, part, neighbours = partials.arrive(records, part, parts, level)
-            final = (parts - 1) >> (level + 1) * partials.FAN_BITS == 0
-            for row in tl.range(0, tl.where(last, live_rows, 0), C.warps, num_stages=1):
-                some = row + tl.arange(0, C.warps)
-                some_out, some_lse = partials.merged(records, part, neighbours, level, some, C.block_dv)
-                if final:
-                    some_rows = rows_of(call, key_head, first_row + row, stop_row, C.warps)
-                    _finish(some_out, some_lse, some_rows, call, cached, results)
-                else:
-                    tl.debug_barrier()  # the record is one of those just read
-                    partials.store(records, part, some, some_out, some_lse)
-            level, going = level + 1, last & ~final
+        part, parts = worker - before // stretch, (before + units - 1) // stretch - before // stretch + 1
+        partials.store(partials.records_from(workspace, stint.number - part, C.block_dv), part, result, lse)
+        if part > 0:
+            partials.write_note(partials.records_from(workspace, stint.number, C.block_dv), index, part, parts)
     return before + units
 
 
@@ -181,7 +147,7 @@ def _unplanned(call, new, results, planned_rows, C: tl.constexpr):
             result, lse = _attend(
                 call, new, cached, band, seen, seen.first, seen.first + count, key_head, rows, False, C
             )
-            _finish(result, lse, rows, call, cached, results)
+            finish(result, lse, rows, call, cached, results)
 
 
 @triton.jit
@@ -189,7 +155,7 @@ def portable_decode(call, new, results, teams, workspace, C: tl.constexpr):
     # Neighbouring programs take the key heads of the same tokens, which are neighbours in memory.
     lanes = call.key_heads * teams.row_tiles
     lane, member = tl.program_id(0) % lanes, tl.program_id(0) // lanes
-    key_head, first_row = lane % call.key_heads, lane // call.key_heads * C.block_m
+    key_head, first_row = lane_of(lane, call, teams, C.block_m)
     team, worker = member // teams.workers, member % teams.workers
     if C.early_start:
         compat.wait_for_earlier_kernels()
@@ -212,13 +178,15 @@ def portable_decode(call, new, results, teams, workspace, C: tl.constexpr):
     first = team * teams.sequences + (passed & 0xFFFF)
     before = tl.max(tl.where(ends <= begin, ends, 0), 0)
 
-    first_record = (team * lanes + lane) * teams.workers
-    stint = Stint(key_head, first_row, teams.rows, worker, first_record, share, one_each, stretch, begin, end)
+    number = (team * lanes + lane) * teams.workers + worker
+    if teams.workers > 1:
+        partials.write_note(partials.records_from(workspace, number, C.block_dv), 0, 0, 0)
+    stint = Stint(key_head, first_row, worker, number, share, one_each, stretch, begin, end)
     if compat.CAN_STOP_HOISTING:  # the addresses of all phases would be kept at once, and fill the registers
         for index in tl.range(first, first + (passed >> 16), disable_licm=True):
-            before = _work_on(index, before, stint, call, new, results, workspace, C)
+            before = _work_on(index, before, stint, call, new, results, teams, workspace, C)
     else:
         for index in range(first, first + (passed >> 16)):
-            before = _work_on(index, before, stint, call, new, results, workspace, C)
+            before = _work_on(index, before, stint, call, new, results, teams, workspace, C)
     if call.batch.cu_seqlens_q is not None:
         _unplanned(call, new, results, teams.rows, C)

@@ -9,7 +9,7 @@ from ...problem import FP8, Gradients, Problem, Upstream
 from ..devices import gpu, has_fp8, interpreting
 from ..shared.launch import Kernel
 from ..shared.operands import aligned, trimmed
-from ..shared.scores import broadcast
+from ..shared.scores import ABSENT, broadcast, extents
 from ..shared.sequences import count_tiles
 from . import cache, tiles
 from .arguments import Call, Strided, call_of, strided, variant_of
@@ -94,9 +94,11 @@ def gradients(
 
 def _query_gradient(problem: Problem, call: Call, rows: RowArguments, dmask: Tensor | None) -> Tensor:
     dq = problem.q.new_empty((*problem.q.shape[:-1], call.q.dim))
-    variant = variant_of(problem, tiles.choose(problem).dq, rows.dlse, dmask, fusion=False)
+    variant = variant_of(
+        problem, tiles.choose(problem).dq, rows.dlse, dmask, extra=() if dmask is None else extents(dmask), fusion=False
+    )
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
-    DQ.launch(dq.device, programs, (call, *rows, strided(dq), broadcast(dmask)), variant)
+    DQ.launch(dq.device, programs, (call, *rows, strided(dq), ABSENT if dmask is None else broadcast(dmask)), variant)
     return dq
 
 

@@ -16,6 +16,17 @@ class Rows(NamedTuple):
 
 
 @triton.jit
+def lane_of(number, call, teams, height):
+    """(key head, first row). A team has a lane of workers for each tile of rows of each key head."""
+    return number % call.key_heads, number // call.key_heads % teams.row_tiles * height
+
+
+@triton.jit
+def stop_row_of(call, sequence, teams):
+    return tl.minimum(teams.rows, call.heads // call.key_heads * sequence.len_q)
+
+
+@triton.jit
 def rows_of(call, key_head, first, stop, COUNT: tl.constexpr):
     group = call.heads // call.key_heads
     numbers = first + tl.arange(0, COUNT)

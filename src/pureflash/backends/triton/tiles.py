@@ -2,10 +2,14 @@
 
 from typing import NamedTuple
 
-from ...problem import FP8, Problem
-from ..devices import gpu
+import torch
+
+from ...problem import FP8, SHORT_LENGTH, Problem
+from ..devices import allows_tf32, gpu, is_hopper
+from ..shared.compat import CAN_SPLIT_FLOAT32
 from ..shared.operands import block_dim
 
+TINY_LENGTH = 32
 RESIDENT_WARPS = 8  # of the decode kernel, which fill the registers of a processor
 
 
@@ -14,6 +18,9 @@ class Tile(NamedTuple):
     block_n: int
     warps: int
     stages: int
+
+
+MERGE = Tile(16, 16, 8, 1)
 
 
 class Tiles(NamedTuple):
@@ -34,6 +41,22 @@ _HOPPER = _table({
     256: ((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3)),
     512: ((32, 32, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
 })  # fmt: skip
+# An explicit mask passes through shared memory too.
+_HOPPER_MASKED = _table({
+    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 2), (128, 64, 8, 2), (32, 64, 4, 3)),
+    256: ((64, 32, 4, 2), (64, 32, 4, 2), (32, 64, 4, 2)),
+    512: ((32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
+})  # fmt: skip
+_HOPPER_FLOAT32 = _table({
+    64: ((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+    128: ((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+})  # fmt: skip
+# For many short sequences, by their mean length.
+_SHORT = {
+    TINY_LENGTH: _table({64: ((16, 16, 1, 1),) * 3, 128: ((16, 16, 2, 1),) * 3}),
+    SHORT_LENGTH: _table({64: ((64, 64, 4, 1),) * 3, 128: ((64, 64, 4, 1), (64, 64, 4, 1), (32, 64, 4, 1))}),
+}
 # Chosen to fit 99 KB, as on sm_86, and not timed.
 _MEDIUM = _table({
     64: ((128, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)),
@@ -58,17 +81,31 @@ _FLOAT32 = _table({
 
 
 def choose(problem: Problem) -> Tiles:
-    """An explicit mask passes through shared memory too. In Triton's interpreter there is no GPU."""
+    """In Triton's interpreter there is no GPU."""
     facts, masked = gpu(problem.q.device), problem.mask is not None
     if problem.q.element_size() == 4:
-        table = _FLOAT32
+        table = _HOPPER_FLOAT32 if _can_split(problem) else _FLOAT32
+    elif problem.is_short:
+        table = _SHORT[TINY_LENGTH if problem.mean_length <= TINY_LENGTH else SHORT_LENGTH]
     elif facts is None or facts.shared_memory < 99 * 1024:
         table = _SMALL
     elif facts.capability == (9, 0):
-        table = _MEDIUM if masked else _HOPPER
+        table = _HOPPER_MASKED if masked else _HOPPER
     else:
         table = _SMALL if masked else _MEDIUM
     return table[_width(problem)]
+
+
+def precision(problem: Problem) -> str:
+    """Of the products. Six of bfloat16 parts are as exact as one in float32, and on Hopper several times as fast."""
+    if problem.q.dtype != torch.float32:
+        return "ieee"
+    return "tf32" if allows_tf32(problem.q.device) else "bf16x6" if _can_split(problem) else "ieee"
+
+
+def _can_split(problem: Problem) -> bool:
+    """The parts of wider heads do not fit in the registers."""
+    return CAN_SPLIT_FLOAT32 and is_hopper(problem.q.device) and _width(problem) <= 128
 
 
 def for_decoding(problem: Problem, rows: int) -> Tile:
