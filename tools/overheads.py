@@ -46,15 +46,17 @@ def first_call():
 
 
 def host_time():
+    """What `pureflash bench --suite ways` leaves out."""
     short, long = normal(1, 3500, 4, 128), normal(1, 4608, 24, 128)
     inputs = {
         "one length": [(short[:, :512],) * 3],
         "a new length every call": [(short[:, :n],) * 3 for n in range(200, 3200)],
+        "a new length every 24 calls": [(short[:, :n],) * 3 for n in range(200, 600) for _ in range(24)],
         "the benchmark's size, with a workspace": [(long[:, :n],) * 3 for n in range(4300, 4600)],
     }
     for name, arguments in inputs.items():
-        times = (host_microseconds(call, arguments) for call in (pureflash.flash_attn_func, pureflash.fwd))
-        print("host time, {}: flash_attn_func {}, fwd {}".format(name, *times))
+        times = (host_microseconds(call, arguments) for call in (pureflash.flash_attn_func, pureflash.fwd, fa2))
+        print("host time, {}: flash_attn_func {}, fwd {}, FA2 {}".format(name, *times))
 
     def decode(q, k, v, k_cache, v_cache, lengths, table):
         pureflash.flash_attn_with_kvcache(
@@ -67,9 +69,11 @@ def host_time():
         for n in range(1000, 1020)
     ]
     print("host time, paged decode with an append:", host_microseconds(decode, steps))
-    for name, sdpa in (("torch", torch.nn.functional), ("pureflash", pureflash)):
-        heads_first = [(short[:, :512].transpose(1, 2),) * 3]
-        print(f"host time, {name}'s SDPA:", host_microseconds(sdpa.scaled_dot_product_attention, heads_first))
+    x = short[:, :512].transpose(1, 2)
+    for name, rest in (("plain", ()), ("with a mask", (normal(512, 512),)), ("with dropout", (None, 0.1))):
+        calls = pureflash.scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+        times = (host_microseconds(call, [(x, x, x, *rest)]) for call in calls)
+        print("host time, SDPA {}: ours {}, torch's {}".format(name, *times))
 
 
 def extra_memory():

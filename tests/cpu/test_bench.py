@@ -80,3 +80,10 @@ def test_a_missing_folder_is_named_before_the_run(tmp_path, capsys):
     with pytest.raises(SystemExit):
         cli.main([*QUICK, "--json", str(tmp_path / "missing" / "out.jsonl")])
     assert "a folder that exists" in capsys.readouterr().err
+
+
+def test_the_ways_in_are_timed_and_checked():
+    results = bench.run("ways", device="cpu", quick=True, only="tiny_eager")
+    ways = {r.workload.rpartition("_")[2] for r in results}
+    assert ways >= {"dense", "varlen", "kvcache", "fa3", "raw", "hub", "sdpa", "module"}
+    assert all(r.ok and r.speedup for r in results)

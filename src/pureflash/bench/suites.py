@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from . import batching, context_parallel, models, training
+from . import batching, context_parallel, models, training, ways
 from .decoding import DecodeStep
 from .quantised import Fp8Step
 from .sharing import SharedStep
@@ -111,7 +111,7 @@ WORKLOADS: dict[str, Callable[[torch.device, bool], Iterator[Workload]]] = {
     "prefix": prefix,
 }
 # These time whole programs.
-PROGRAMS = {"batching": batching.run, "training": training.run, "distributed": context_parallel.run}
+PROGRAMS = {"batching": batching.run, "training": training.run, "distributed": context_parallel.run, "ways": ways.run}
 SUITES = (*WORKLOADS, *PROGRAMS)
 
 
