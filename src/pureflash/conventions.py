@@ -19,7 +19,7 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
         return problem
     blank = problem.q.new_empty(2, dtype=torch.int64)
     if generator is not None or ops.is_eager(problem.q):
-        return replaced(problem, rng_state=blank.random_(ops.SEEDS, generator=generator))
+        return problem._replace(rng_state=blank.random_(ops.SEEDS, generator=generator))
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
         # With no memory budget, torch.compile runs even random ops again in the backward pass. Only for checkpointed
         # ones does it restore the generator first.

@@ -9,10 +9,12 @@ from . import conventions, ops, shortcut
 from .checks import Packing, describe, unstacked
 from .errors import InputError
 from .problem import Problem
+from .replay import repeated
 
 Window = Sequence[int] | Tensor
 
 
+@repeated(differentiable=True)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -52,6 +54,7 @@ def flash_attn_func(
     return _attend(describe(q, k, v, None, *options, anchored=fast_softmax), return_attn_probs, return_lse)
 
 
+@repeated(differentiable=True)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -73,6 +76,7 @@ def flash_attn_qkvpacked_func(
     return _attend(describe(q, k, v, None, *options), return_attn_probs, return_lse)
 
 
+@repeated(differentiable=True)
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -95,6 +99,7 @@ def flash_attn_kvpacked_func(
     return _attend(describe(q, k, v, None, *options), return_attn_probs, return_lse)
 
 
+@repeated(differentiable=True)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -129,6 +134,7 @@ def flash_attn_varlen_func(
     return _attend(problem, return_attn_probs, return_lse, (max_seqlen_q, max_seqlen_k))
 
 
+@repeated(differentiable=True)
 def flash_attn_varlen_qkvpacked_func(
     qkv: Tensor,
     cu_seqlens: Tensor,
@@ -153,6 +159,7 @@ def flash_attn_varlen_qkvpacked_func(
     return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, (max_seqlen, max_seqlen))
 
 
+@repeated(differentiable=True)
 def flash_attn_varlen_kvpacked_func(
     q: Tensor,
     kv: Tensor,

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, conventions, kvcache, ops, shortcut
-from .cache_checks import MAX_SPLITS
+from . import cache_checks, checks, conventions, ops, shortcut
+from .cache_checks import MAX_SPLITS, Settings, Tensors
 from .checks import Packing, describe
 from .errors import InputError
 from .fa2 import Window
 from .merge import merge_states
 from .problem import Problem, replaced
+from .replay import repeated
 
 __all__ = [
     "flash_attn_combine",
@@ -32,6 +33,7 @@ _NO_QV = (
 )
 
 
+@repeated(differentiable=True)
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -69,6 +71,7 @@ def flash_attn_func(
     return results if return_attn_probs else results[0]
 
 
+@repeated(differentiable=True)
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     softmax_scale: float | None = None,
@@ -92,6 +95,7 @@ def flash_attn_qkvpacked_func(
     return flash_attn_func(q, k, v, *options, 1, None, deterministic, sm_margin, return_attn_probs, s_aux=s_aux)
 
 
+@repeated(differentiable=True)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -132,6 +136,7 @@ def flash_attn_varlen_func(
     return results if return_attn_probs else results[0]
 
 
+@repeated(differentiable=False)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -177,10 +182,10 @@ def flash_attn_with_kvcache(
     shared = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *lengths, s_aux, k_descale, v_descale
     splits = min(max(num_splits, 0), MAX_SPLITS) if isinstance(num_splits, int) else num_splits
     longest = None if cu_seqlens_q is None or isinstance(max_seqlen_q, Tensor) else max_seqlen_q
-    out, lse, *_ = kvcache.attend(
-        (*shared, None, q_descale, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens),
-        (softmax_scale, causal, window_size, softcap, rotary_interleaved, splits, 0, True, attention_chunk, longest),
-    )
+    tensors = Tensors(*shared, None, q_descale, cu_seqlens_q, cu_seqlens_k_new, rotary_seqlens)
+    scores = softmax_scale, causal, window_size, softcap
+    settings = Settings(*scores, rotary_interleaved, splits, 0, True, attention_chunk, longest)
+    out, lse = ops.forward(cache_checks.describe(tensors, settings))
     if not return_softmax_lse:
         return out
     scratch = conventions.placeholders(lse)[0]

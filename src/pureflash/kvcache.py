@@ -1,19 +1,18 @@
 """FlashAttention-2's calls on a KV cache. They have no backward pass."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from . import checks, conventions, ops, replay
+from . import checks, conventions, ops
 from .cache_checks import MAX_SPLITS, Settings, Tensors, describe
-from .dispatch import forced, recorders
 from .fa2 import Window
+from .replay import repeated
 
-__all__ = ["MAX_SPLITS", "attend", "flash_attn_with_kvcache", "fwd_kvcache"]
+__all__ = ["MAX_SPLITS", "flash_attn_with_kvcache", "fwd_kvcache"]
 
 
+@repeated(differentiable=False)
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -52,7 +51,7 @@ def flash_attn_with_kvcache(
     lengths = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
     tensors = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, *lengths, s_aux, k_descale, v_descale, alibi_slopes
     settings = softmax_scale, causal, window_size, softcap, rotary_interleaved, num_splits, shared_prefix_len
-    out, lse, *_ = attend(tensors, settings)
+    out, lse = ops.forward(describe(Tensors(*tensors), Settings(*settings)))
     return (out, conventions.marked(lse)) if return_softmax_lse else out
 
 
@@ -85,17 +84,3 @@ def fwd_kvcache(
     scores = softmax_scale, is_causal, (window_size_left, window_size_right), softcap
     result, lse = flash_attn_with_kvcache(*tensors, *scores, is_rotary_interleaved, alibi_slopes, num_splits, True)
     return conventions.filled(out, result), lse
-
-
-def attend(tensors: tuple[Any, ...], settings: tuple[Any, ...]) -> Sequence[Tensor]:
-    """(out, lse, ...) for the leading fields of `Tensors` and `Settings`, which a repeated call need not build."""
-
-    def in_full() -> tuple[Tensor, Tensor]:
-        return ops.forward(describe(Tensors(*tensors), Settings(*settings)))
-
-    # Autocast and torch's TF32 setting are not in a call's signature.
-    q = tensors[0]
-    plain = ops.is_eager(q) and not torch._C._is_any_autocast_enabled()
-    if plain and q.is_cuda and q.dtype != torch.float32 and not recorders:
-        return replay.call(tensors, (settings, forced.backend), in_full)
-    return in_full()

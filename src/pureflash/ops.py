@@ -1,6 +1,7 @@
 """Attention as torch custom ops with autograd, and the short way round them for plain eager calls."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from . import dispatch
 from .errors import InputError
 from .problem import FP8, Cache, Gradients, Problem, Upstream
+from .replay import is_eager, repeated
 
 # A second copy of the package, imported under another name, must not replace this one's ops.
 NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
@@ -16,7 +18,9 @@ SEEDS = 2**31 - 1  # dropout's two seeds are below this
 _TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float", bool: "bool", str: "str"}
 _FIELDS = Problem._fields.index("cache")
 _TENSORS = Problem._fields.index("scale")
-_PLAIN = (Tensor, torch.nn.Parameter)
+_TRAINED = Problem._fields.index("mask") + 1  # the fields that may have a gradient
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+_is_first_import = not hasattr(getattr(torch.ops, NAMESPACE), "forward")  # else the ops of that one stay
 
 
 def _schema(*records: type) -> str:
@@ -24,19 +28,19 @@ def _schema(*records: type) -> str:
     return ", ".join(f"{_TYPES[kind]} {name}" for name, kind in fields)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::forward", mutates_args=(), schema=f"({_schema(Problem)}) -> (Tensor, Tensor)")
-def forward_op(*fields: Any) -> tuple[Tensor, Tensor]:
-    return dispatch.forward(Problem(*fields))
+def _op(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> Any:
+    """`torch.library.custom_op` would wrap each call in more Python than all of ours."""
+    if _is_first_import:
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        _library.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-_WRITES_CACHES = _schema(Problem, Cache).replace("Tensor k, Tensor v,", "Tensor(a!) k, Tensor(b!) v,")
-
-
-@torch.library.custom_op(
-    f"{NAMESPACE}::kvcache", mutates_args=("k", "v"), schema=f"({_WRITES_CACHES}) -> (Tensor, Tensor)"
-)
-def kvcache_op(*fields: Any) -> tuple[Tensor, Tensor]:
-    return dispatch.forward(Problem(*fields[:_FIELDS])._replace(cache=Cache(*fields[_FIELDS:])))
+@repeated(differentiable=False)
+def _forward(*fields: Any) -> tuple[Tensor, Tensor]:
+    cache = Cache(*fields[_FIELDS:]) if len(fields) > _FIELDS else None
+    return dispatch.forward(Problem._make((*fields[:_FIELDS], cache)))
 
 
 def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
@@ -45,47 +49,43 @@ def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
     return out, out.new_empty(problem.lse_shape(), dtype=problem.lse_dtype())
 
 
-forward_op.register_fake(_fake_forward)
-kvcache_op.register_fake(_fake_forward)
-
-
-@torch.library.custom_op(
-    f"{NAMESPACE}::backward", mutates_args=(), schema=f"({_schema(Problem, Upstream)}) -> Tensor[]"
-)
-def backward_op(*fields: Any) -> list[Tensor]:
+@repeated(differentiable=False)
+def _backward(*fields: Any) -> tuple[Tensor, ...]:
     """The gradients that were asked for."""
-    return [x for x in dispatch.backward(Problem(*fields[:_FIELDS]), Upstream(*fields[_FIELDS:])) if x is not None]
+    gradients = dispatch.backward(Problem(*fields[:_FIELDS]), Upstream(*fields[_FIELDS:]))
+    return tuple(x for x in gradients if x is not None)
 
 
-@backward_op.register_fake
-def _(*fields: Any) -> list[Tensor]:
+def _fake_backward(*fields: Any) -> list[Tensor]:
     problem, upstream = Problem(*fields[:_FIELDS]), Upstream(*fields[_FIELDS:])
     mask, lse = problem.mask if upstream.wants_dmask else None, upstream.lse if upstream.wants_delta else None
     return [x.new_empty(x.shape) for x in (problem.q, problem.k, problem.v, mask, lse) if x is not None]
 
 
-@torch.library.custom_op(
-    f"{NAMESPACE}::probabilities", mutates_args=(), schema=f"(SymInt rows, SymInt keys, {_schema(Problem)}) -> Tensor"
-)
-def probabilities_op(rows: int, keys: int, *fields: Any) -> Tensor:
+def _probabilities(rows: int, keys: int, *fields: Any) -> Tensor:
     from .backends.torch import probabilities
 
     return probabilities(Problem(*fields), rows, keys)
 
 
-@probabilities_op.register_fake
-def _(rows: int, keys: int, *fields: Any) -> Tensor:
+def _fake_probabilities(rows: int, keys: int, *fields: Any) -> Tensor:
     problem = Problem(*fields)
     return problem.q.new_empty((problem.batch(), problem.q.shape[-2], rows, keys))
 
 
-@torch.library.custom_op(f"{NAMESPACE}::seeds", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
-def seeds_op(blank: Tensor) -> Tensor:
+def _seeds(blank: Tensor) -> Tensor:
     """Inductor would replace `randint`, and lose its checkpoint. A new `blank` keeps two draws from being merged."""
     return torch.empty_like(blank).random_(SEEDS)
 
 
-seeds_op.register_fake(lambda blank: torch.empty_like(blank))
+_WRITES_CACHES = _schema(Problem, Cache).replace("Tensor k, Tensor v,", "Tensor(a!) k, Tensor(b!) v,")
+forward_op = _op("forward", f"({_schema(Problem)}) -> (Tensor, Tensor)", _forward, _fake_forward)
+kvcache_op = _op("kvcache", f"({_WRITES_CACHES}) -> (Tensor, Tensor)", _forward, _fake_forward)
+backward_op = _op("backward", f"({_schema(Problem, Upstream)}) -> Tensor[]", _backward, _fake_backward)
+probabilities_op = _op(
+    "probabilities", f"(SymInt rows, SymInt keys, {_schema(Problem)}) -> Tensor", _probabilities, _fake_probabilities
+)
+seeds_op = _op("seeds", "(Tensor blank) -> Tensor", _seeds, torch.empty_like, torch.Tag.nondeterministic_seeded)
 
 
 def flat(problem: Problem) -> tuple[Any, ...]:
@@ -93,54 +93,48 @@ def flat(problem: Problem) -> tuple[Any, ...]:
     return tuple(problem)[:_FIELDS]  # torch 2.8 cannot trace a slice of a named tuple
 
 
-def is_eager(q: Tensor) -> bool:
-    """Whether nothing is tracing or transforming this call, so that it may skip torch's dispatcher."""
-    return not (
-        torch.compiler.is_dynamo_compiling()
-        or type(q) not in _PLAIN
-        or q.is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
 def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """(out, lse), both differentiable."""
-    if not is_eager(problem.q):
-        return forward_op(*flat(problem))
-    if torch.is_grad_enabled():
-        for x in problem[:5]:
-            if x is not None and x.requires_grad:
-                return _Attention.apply(*flat(problem))
-    return dispatch.forward(problem)
+    return (_attend if is_eager(problem.q) else forward_op)(*flat(problem))
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """(out, lse), outside autograd."""
+    fields = flat(problem) if problem.cache is None else (*flat(problem), *problem.cache)
     if is_eager(problem.q):
-        return dispatch.forward(problem)
+        return _forward(*fields)
     with torch.no_grad():
-        return forward_op(*flat(problem)) if problem.cache is None else kvcache_op(*flat(problem), *problem.cache)
+        return (forward_op if problem.cache is None else kvcache_op)(*fields)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if problem.k.dtype == FP8:
         raise InputError("attention on FP8 tensors has no backward pass; dequantise them to train")
     if is_eager(problem.q) and is_eager(upstream.dout):
-        return dispatch.backward(problem, upstream)
-    with torch.no_grad():
-        dq, dk, dv, *rest = backward_op(*flat(problem), *upstream)
+        dq, dk, dv, *rest = _backward(*flat(problem), *upstream)
+    else:
+        with torch.no_grad():
+            dq, dk, dv, *rest = backward_op(*flat(problem), *upstream)
     return Gradients(dq, dk, dv, rest[0] if upstream.wants_dmask else None, rest[-1] if upstream.wants_delta else None)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:_TENSORS])
-    ctx.settings = inputs[_TENSORS:]
-    ctx.set_materialize_grads(False)
+def _attend(*fields: Any) -> tuple[Tensor, Tensor]:
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*(trained := fields[:_TRAINED])):
+        return (_apply if is_eager(fields[0]) else _Attention.apply)(*trained, fields)
+    return _below_autograd(fields)
 
 
-@torch.autograd.function.once_differentiable
+def _below_autograd(fields: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    if is_eager(fields[0]):
+        return _forward(*fields)
+    with torch._C._AutoDispatchBelowAutograd():
+        return forward_op(*fields)
+
+
+if _is_first_import:
+    _library.impl("forward", _attend, "Autograd")
+
+
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.settings)
@@ -151,19 +145,26 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     if delta is not None and problem.sinks is not None:
         share = torch.where(lse.isinf(), 0, torch.exp(problem.sinks[:, None] - lse))
         dsinks = -(share * delta).transpose(0, -2).flatten(1).sum(1)
-    return dq, dk, dv, dsinks, dmask, *(None,) * (_FIELDS - 5)
+    return dq, dk, dv, dsinks, dmask, None
 
 
-forward_op.register_autograd(_differentiate, setup_context=_save)
+_differentiate_once = torch.autograd.function.once_differentiable(_differentiate)
 
 
 class _Attention(torch.autograd.Function):
+    """Takes the trained fields, and then all as one tuple, since autograd spends time on each argument."""
+
     @staticmethod
-    def forward(ctx: Any, *fields: Any) -> tuple[Tensor, Tensor]:
-        output = dispatch.forward(Problem(*fields))
-        _save(ctx, fields, output)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        output = _below_autograd(fields := arguments[-1])
+        ctx.save_for_backward(*output, *fields[:_TENSORS])
+        ctx.settings = fields[_TENSORS:]
+        ctx.set_materialize_grads(False)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        return _differentiate(ctx, *gradients)
+        return (_differentiate_once if torch.is_grad_enabled() else _differentiate)(ctx, *gradients)
+
+
+_apply = super(torch.autograd.Function, _Attention).apply  # without functorch's steps

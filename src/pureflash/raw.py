@@ -12,10 +12,12 @@ from . import checks, conventions, ops, shortcut
 from .checks import Packing, describe
 from .errors import InputError
 from .problem import Problem, Upstream, replaced
+from .replay import repeated
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
+@repeated(differentiable=False)
 def fwd(
     q: Tensor,
     k: Tensor,
@@ -41,6 +43,7 @@ def fwd(
     return _forward(problem, out, (q.shape[1], k.shape[1]) if return_softmax else None, gen)
 
 
+@repeated(differentiable=False)
 def varlen_fwd(
     q: Tensor,
     k: Tensor,
@@ -75,6 +78,7 @@ def varlen_fwd(
     return out, lse, s_dmask, rng_state
 
 
+@repeated(differentiable=False)
 def bwd(
     dout: Tensor,
     q: Tensor,

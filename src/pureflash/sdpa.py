@@ -10,8 +10,10 @@ from torch import Tensor
 from . import checks
 from .errors import InputError
 from .fa2 import flash_attn_func
+from .replay import repeated
 
 
+@repeated(differentiable=True)
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

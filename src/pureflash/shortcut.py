@@ -4,6 +4,8 @@ Such a call has passed every check that does not look at those, and goes to the 
 halves the host's time, which is all that a short call costs.
 """
 
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +15,15 @@ from . import dispatch, ops, replay
 from .checks import describe
 from .problem import FP8, MAX_ROWS, is_dense_decoding, is_short
 
-_routes: dict[tuple[Any, ...], replay.Route | None] = {}
+# A backend's launch for dense (q, k, v, q's shape, k's and v's) of any lengths; None for tensors that it cannot read.
+Route = Callable[[Tensor, Tensor, Tensor, Sequence[int], Sequence[int]], tuple[Tensor, Tensor] | None]
+_routes: dict[tuple[Any, ...], Route | None] = {}
+_asking = threading.local()
+
+
+def offer(route: Route) -> None:
+    """A backend tells how it serves calls like its present one."""
+    getattr(_asking, "routes", []).append(route)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, Any, Any]) -> tuple[Tensor, Tensor] | None:
@@ -40,7 +50,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, Any, Any]) -> tu
         return route(q, k, v, q_shape, k_shape)
     if key in _routes or k.dtype == FP8 or not replay.is_constant(options):
         return None
-    with replay.noting() as noted:
+    offered = _asking.routes = []
+    try:
         results = dispatch.forward(describe(q, k, v, None, 0.0, *options, 0.0, None))
-    replay.remember(_routes, key, noted[0] if noted else None)
+    finally:
+        del _asking.routes
+    replay.remember(_routes, key, offered[0] if offered else None)
     return results

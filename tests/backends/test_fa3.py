@@ -14,7 +14,7 @@ from pureflash import fa3
 def test_a_row_with_no_key_has_an_lse_of_minus_infinity(target):
     q, k, v = normal(target, (1, 9, 4, 64), *[(1, 5, 2, 64)] * 2)
     with pureflash.backend(target.backend):
-        for _ in range(2):  # the second takes the shortcut
+        for _ in range(4):  # the later ones take the shortcut, and are repeated
             out, lse = fa3.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
             assert_matches_oracle(out[0], q[0], k[0], v[0], causal=True)
             assert lse[..., :4].isneginf().all() and lse[..., 4:].isfinite().all()

@@ -1,7 +1,6 @@
 """SDPA and `nn.Attention` on each backend: the views and strides that they hand to the kernels."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from support.layers import attention_by_definition
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pureflash
-from pureflash import dispatch
 
 SDPA = {
     "contiguous": ((2, 2, 70), (2, 2, 70), {}),
@@ -48,18 +46,6 @@ def test_sdpa(target, name):
     references = results(in_its_type, torch.float64), results(in_its_type, target.dtype)
     for part, factor, *values in zip(("out", "dq", "dk", "dv"), (2, 3, 3, 3), ours, *references, strict=True):
         oracle.assert_close(part, *values, factor, target.dtype)
-
-
-def test_plain_sdpa_takes_the_shortcut_whenever_flash_attn_func_does(target):
-    (x,) = normal(target, (2, 2, 70, 64))
-    y = x.transpose(1, 2)
-    with pureflash.backend(target.backend):
-        pureflash.flash_attn_func(y, y, y)
-        with mock.patch.object(dispatch, "forward", wraps=dispatch.forward) as long_way:
-            expected = pureflash.flash_attn_func(y, y, y)
-            calls = long_way.call_count
-            assert torch.equal(pureflash.scaled_dot_product_attention(x, x, x).transpose(1, 2), expected)
-    assert long_way.call_count == 2 * calls
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from support.calls import assert_matches_oracle, attend_with_gradients, random_o
 from support.cases import cumulative
 
 import pureflash
+from pureflash import dispatch
 from pureflash.backends.shared import launch
 
 
@@ -120,7 +121,8 @@ def test_the_tensors_device_is_made_current_for_the_launch(monkeypatch):
     compiled.run.side_effect = lambda *_: guard.launched()
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: x.device.index + 1)
     monkeypatch.setattr(torch.cuda, "device", guard.device)
-    launch._runner(compiled, x.device, 0)(1, ())
+    runner = launch._runner(compiled, x.device, 0)
+    runner.on_device(runner.run, 1, ())
     assert [call[0] for call in guard.mock_calls] == ["device", "device().__enter__", "launched", "device().__exit__"]
     guard.device.assert_called_once_with(x.device)
 
@@ -188,7 +190,7 @@ def test_decode_graphs_replay_side_by_side_with_new_lengths_and_tables(splits):
 
 @pytest.mark.parametrize("case", [CacheCase(page=16, rotary=32, alibi=True), CacheCase(dim=59), CacheCase(sinks=True)])
 def test_a_repeated_decode_call_reads_its_own_tensors(case):
-    for seed in range(3):
+    for seed in range(5):
         cache_cases.check(case, "triton", torch.bfloat16, "cuda", seed)
 
 
@@ -207,3 +209,18 @@ def test_decode_steps_see_the_step_before():
     graph, out = captured(lambda: steps(lambda: None))
     graph.replay()
     assert torch.equal(out, steps(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("key_heads", [4, 1])
+def test_repeated_passes_give_the_bits_of_those_in_full(kernel_target, key_heads):
+    def passes(inputs):
+        return attend_with_gradients(kernel_target, *inputs, deterministic=True)
+
+    shapes = (2, 300, 4, 64), *[(2, 200, key_heads, 64)] * 2, (2, 300, 4, 64)
+    layers = [[x * (1 + n / 8) for x in random_on_gpu(*shapes)] for n in range(12)]
+    with dispatch.recording():
+        expected = list(map(passes, layers))
+    results = list(map(passes, layers[:4]))
+    with mock.patch.object(launch.Kernel, "launch", side_effect=AssertionError("planned again")):
+        results += map(passes, layers[4:])
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)

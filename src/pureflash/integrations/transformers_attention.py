@@ -14,6 +14,7 @@ from transformers import masking_utils
 from transformers.integrations import flash_paged
 
 from .. import bert_padding, fa2, kvcache
+from ..replay import repeated
 
 T = TypeVar("T")
 
@@ -41,27 +42,34 @@ def attention(
     s_aux: Tensor | None = None,
     **batch: Any,
 ) -> tuple[Tensor, None]:
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if not q.dtype == k.dtype == v.dtype:  # norms and rotary that are kept in float32 leave q and k wider than v
-        q, k = q.to(v.dtype), k.to(v.dtype)
-    causal = bool(module.is_causal if is_causal is None else is_causal)
-    options = _options(scaling, causal, sliding_window, softcap, s_aux)
+    scores = scaling, bool(module.is_causal if is_causal is None else is_causal), sliding_window, softcap, s_aux
     if batch.get("block_table") is not None:
-        return _decode(q, k, v, batch, options), None
-
-    options |= {
-        "dropout_p": dropout,
-        "deterministic": batch.get("deterministic") or torch.are_deterministic_algorithms_enabled(),
-    }
-    if attention_mask is not None:
-        return _masked(q, k, v, attention_mask, options), None
+        return _decode(*_operands(query, key, value), batch, _options(*scores)), None
+    deterministic = batch.get("deterministic") or torch.are_deterministic_algorithms_enabled()
     cu_q, cu_k, positions = batch.get("cu_seq_lens_q"), batch.get("cu_seq_lens_k"), batch.get("position_ids")
-    if (cu_q is None or cu_k is None) and positions is not None and 1 < q.shape[1] == k.shape[1] == positions.shape[-1]:
-        cu_q = cu_k = _packed_offsets(positions, q.shape[0]) if positions.dim() == 2 else None
+    may_be_packed = attention_mask is None and (cu_q is None or cu_k is None)
+    if may_be_packed and positions is not None and 1 < query.shape[2] == key.shape[2] == positions.shape[-1]:
+        cu_q = cu_k = _packed_offsets(positions, query.shape[0]) if positions.dim() == 2 else None
+    return _attend(query, key, value, attention_mask, cu_q, cu_k, dropout, deterministic, *scores), None
+
+
+@repeated(differentiable=True)
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, cu_q: Any, cu_k: Any, *rest: Any) -> Tensor:
+    """`rest` is the dropout rate, whether to be deterministic, and the arguments of `_options`."""
+    (q, k, v), options = _operands(query, key, value), _options(*rest[2:])
+    options["dropout_p"], options["deterministic"] = rest[:2]
+    if mask is not None:
+        return _masked(q, k, v, mask, options)
     if cu_q is None or cu_k is None:
-        return fa2.flash_attn_func(q, k, v, **options), None
+        return fa2.flash_attn_func(q, k, v, **options)
     rows = (x.flatten(0, 1) for x in (q, k, v))
-    return _varlen(*rows, cu_q=cu_q, cu_k=cu_k, options=options).unflatten(0, q.shape[:2]), None
+    return _varlen(*rows, cu_q=cu_q, cu_k=cu_k, options=options).unflatten(0, q.shape[:2])
+
+
+def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    # Norms and rotary that are kept in float32 leave q and k wider than v.
+    return (q, k, v) if q.dtype == k.dtype == v.dtype else (q.to(v.dtype), k.to(v.dtype), v)
 
 
 def paged_attention(

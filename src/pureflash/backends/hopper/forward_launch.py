@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import replay
+from ... import replay, shortcut
 from ...problem import Problem
 from ..devices import gpu
 from ..shared.compat import ALTERED_SCORES_SPILL, FRUGAL
@@ -22,11 +21,10 @@ from ..triton.cache import appended
 from . import boxes, one_copy, products, schedule, workspace
 from .forward_kernel import hopper_forward
 from .forward_tasks import Alarm, Results, Shape
-from .workspace import MARK, Workspace
+from .workspace import Workspace
 
 _NO_WORKSPACE = Workspace(Bytes(0))
 _TILE_BYTES = 224 * 1024  # of shared memory
-_alarm_values = itertools.count(-MARK)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -95,7 +93,7 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         assert results is not None
         out, lse = results
         if out.shape[-1] == problem.v.shape[-1]:
-            replay.note(launcher.dense)
+            shortcut.offer(launcher.dense)
     else:
         out, lse = launcher.flat(q, k, v, batch)
     return trimmed(out, problem.v.shape[-1]), lse
@@ -110,7 +108,6 @@ class _Launcher:
         self.band = problem.window_left, problem.window_right, problem.chunk or None
         self.processors, self.pages = gpu(q.device).processors, Pages(None, Wide(0), 0)  # type: ignore[union-attr]
         self.may_share = problem.cache is None or not problem.cache.num_splits  # sharing depends on the batch
-        self.is_prefix = problem.cache is not None and problem.cache.is_prefix
         page = 0 if problem.block_table is None else problem.k.shape[1]
         layout = q.dim() == 3, batch is not None, page, problem.alters_scores, problem.anchored
         optional = problem.sinks, *self.band, *(batch or ())
@@ -120,7 +117,7 @@ class _Launcher:
     def dense(
         self, q: Tensor, k: Tensor, v: Tensor, q_shape: Sequence[int], k_shape: Sequence[int]
     ) -> tuple[Tensor, Tensor] | None:
-        """A `replay.Route`."""
+        """A `shortcut.Route`."""
         size, len_q, _, _ = q_shape
         _, len_k, key_heads, _ = k_shape
         sources = (
@@ -164,23 +161,20 @@ class _Launcher:
             out = empty(out_shape, out_strides, self.dtype, self.gpu)
             lse = empty((size, heads, len_q), (heads * len_q, len_q, 1), torch.float32, self.gpu)
             result = out, out.data_ptr(), out_shape, out_strides
-        space, buffers = _NO_WORKSPACE, [out, lse]
+        space = _NO_WORKSPACE
         if plan.rounds * programs < plan.heads * plan.tiles:
             records = programs * variant.groups if plan.share else 0
             memory = empty((workspace.size(records, variant.block_dv),), (1,), torch.uint8, self.gpu)
             space = Workspace(memory.data_ptr())  # type: ignore[arg-type]
-            buffers.append(memory)
         shape = Shape(key_heads, heads // key_heads, left, right, chunk, height, rows_per_outer)
         descs, call = (*sources, result), (shape, batch, self.how)
         if variant.anchored:
-            word, value = empty((1,), (1,), torch.int64, self.gpu), Wide(next(_alarm_values))
+            word, value = empty((1,), (1,), torch.int64, self.gpu), Wide(replay.serial())
             dealt = schedule.plan(plan.heads, plan.tiles, 0, True, 1, self.processors)
             for mending, (count, order) in enumerate(((programs, plan), dealt)):
                 results = Results(Bytes(lse.data_ptr()), self.sinks, Alarm(Bytes(word.data_ptr()), value, mending))
                 FORWARD.launch(self.device, count, (*descs, results, *call, order, space), variant)
         else:
             arguments = *descs, Results(lse.data_ptr(), self.sinks, None), *call, plan, space  # type: ignore[arg-type]
-            runner = FORWARD.launch(self.device, programs, arguments, variant)
-            if self.is_prefix:  # part of a decode step
-                replay.note(replay.Launch(runner, programs, arguments, buffers))
+            FORWARD.launch(self.device, programs, arguments, variant)
         return out, lse

@@ -6,18 +6,20 @@ This is the one module that relies on Triton's internals.
 """
 
 import dataclasses
+import functools
 import hashlib
 import inspect
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
-from typing import Any, NewType, Protocol, get_args
+from typing import Any, NamedTuple, NewType, Protocol, get_args
 
 import torch
 import triton
 from torch import Tensor
 
+from ... import replay
 from ...errors import BuildError
 from ..devices import interpreting
 from .operands import Described
@@ -40,7 +42,33 @@ class Variant(Protocol):
         """The block shapes of the first arguments, which are `Described` and reach the kernel as TMA descriptors."""
 
 
-Runner = Callable[[int, tuple[Any, ...]], None]  # (programs, arguments)
+class _Runner(NamedTuple):
+    """A compiled variant on one device."""
+
+    on_device: Callable[..., Any]  # calls its first argument with the others, while that device is current
+    start: Callable[[int, Sequence[Any]], None]  # (programs, the arguments as Triton's launcher takes them)
+    encode: Any = None  # makes a TMA descriptor
+    formats: Sequence[tuple[Any, ...]] = ()  # of each descriptor
+
+    def run(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        flat = []
+        for (_, address, shape, strides), (swizzle, size, kind, box) in zip(arguments, self.formats, strict=False):
+            flat.append(self.encode(address, swizzle, size, kind, box, shape, strides, 0))
+            flat += shape
+            flat += strides
+        flat += arguments[len(self.formats) :]
+        self.start(programs, flat)
+
+    def again(self, programs: int, arguments: tuple[Any, ...]) -> tuple[replay.Start, list[replay.Slot]]:
+        """A `replay.Launch`."""
+        flat: list[Any] = []
+        slots: list[replay.Slot] = []
+        for (_, address, shape, strides), form in zip(arguments, self.formats, strict=False):
+            descriptors = _Descriptors(functools.partial(self.on_device, self.encode), *form, shape, strides, 0)
+            slots.append((flat, len(flat), address, descriptors.__getitem__))
+            flat += None, *shape, *strides
+        flat += arguments[len(self.formats) :]
+        return functools.partial(self.on_device, self.start, programs, _open(flat, (), slots)), slots
 
 
 class Kernel:
@@ -53,15 +81,19 @@ class Kernel:
         if not self._interpreted:
             # Triton's key for its disk cache depends on which kernels it hashed before. On import that order is fixed.
             _ = function.cache_key
-        self._runners: dict[tuple[Variant, torch.device], Runner] = {}
+        self._runners: dict[tuple[Variant, torch.device], _Runner] = {}
         self._failures: dict[tuple[Variant, torch.device], str] = {}
         self._lock = threading.Lock()
 
-    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> Runner:
+    def launch(self, device: torch.device, programs: int, arguments: tuple[Any, ...], variant: Variant) -> None:
         """Runs on the current stream of `device`. Raises `BuildError` only if nothing was launched."""
+        if self._interpreted:
+            self.function[(programs,)](*arguments, _constants(variant))
+            return
         runner = self._runners.get((variant, device)) or self._load(device, arguments, variant)
-        runner(programs, arguments)
-        return runner
+        if programs:
+            runner.on_device(runner.run, programs, arguments)
+            replay.note(lambda: runner.again(programs, arguments))
 
     def compile(self, arguments: tuple[Any, ...], variant: Variant) -> Any:
         """Compiles for Triton's active target, through its cache on disk."""
@@ -72,16 +104,14 @@ class Kernel:
             compiled.kernel = _assembled(self._rewrite(variant, compiled.asm["ptx"]), compiled)
         return compiled
 
-    def _load(self, device: torch.device, arguments: tuple[Any, ...], variant: Variant) -> Runner:
-        if self._interpreted:
-            return lambda programs, arguments: self.function[(programs,)](*arguments, _constants(variant))
+    def _load(self, device: torch.device, arguments: tuple[Any, ...], variant: Variant) -> _Runner:
         key = (variant, device)
         with self._lock, torch.get_device_module(device).device(device):
             if key in self._failures:
                 raise BuildError(self._failures[key])
             try:
                 runner = _runner(self.compile(arguments, variant), device, len(variant.boxes()))
-                runner(0, arguments)  # launches nothing, but fails if this Triton's launcher is not as we know it
+                runner.run(0, arguments)  # launches nothing, but fails if this Triton's launcher is not as we know it
             except Exception as error:
                 if isinstance(error, MemoryError) or _NOT_A_BUILD_FAULT.search(str(error)):
                     raise
@@ -103,14 +133,49 @@ class _Pointer:
 def _stand_in(value: Any, annotation: Any = None) -> Any:
     """A value of the same type to Triton, with nothing to specialise on."""
     if isinstance(value, Tensor):
-        return _Pointer(value.dtype, 16 if Aligned in (annotation, *get_args(annotation)) else 1)
+        return _Pointer(value.dtype, 16 if _allows(annotation, Aligned) else 1)
     if isinstance(value, tuple):
         return type(value)(*map(_stand_in, value, type(value).__annotations__.values()))
-    if Bytes in (annotation, *get_args(annotation)):
+    if _allows(annotation, Bytes):
         return _Pointer(torch.uint8, 16)
     if isinstance(value, int):
         return 2**40 + 1 if Wide in (annotation, *get_args(annotation)) else 3
     return value
+
+
+def _allows(annotation: Any, kind: Any) -> bool:
+    return kind in (annotation, *get_args(annotation))
+
+
+@functools.cache
+def _bare_addresses(record: type) -> set[int]:
+    kinds = getattr(record, "__annotations__", {}).values()
+    return {index for index, annotation in enumerate(kinds) if _allows(annotation, Bytes)}
+
+
+def _open(record: list[Any], bare: Container[int], slots: list[replay.Slot]) -> list[Any]:
+    """Turns inner records into lists, and adds a slot for whatever differs between calls."""
+    for index, value in enumerate(record):
+        if value is None or (type(value) is int and index not in bare):
+            continue
+        if isinstance(value, tuple):
+            record[index] = _open(list(value), _bare_addresses(type(value)), slots)
+        elif isinstance(value, Tensor) or index in bare or type(value) is replay.Serial:
+            value = record[index] = value if isinstance(value, int) else value.data_ptr()
+            slots += [(record, index, value, int)] if value else []
+    return record
+
+
+class _Descriptors(dict[int, Any]):
+    """Of one layout, by address. The allocator hands out the same ones in every step of a model."""
+
+    def __init__(self, encode: Callable[..., Any], *rest: Any) -> None:
+        self.encode, self.rest = encode, rest
+
+    def __missing__(self, address: int) -> Any:
+        if len(self) >= 32:
+            self.clear()
+        return self.setdefault(address, self.encode(address, *self.rest))
 
 
 def _descriptor(source: Described, box: tuple[int, ...]) -> Any:
@@ -140,29 +205,27 @@ def _assembled(ptx: str, like: Any) -> bytes:
     return cubin
 
 
-def _runner(compiled: Any, device: torch.device, descriptors: int) -> Runner:
+def _runner(compiled: Any, device: torch.device, descriptors: int) -> _Runner:
     compiled._init_handles()
     driver, index = triton.runtime.driver.active, device.index
     current_device = torch._C._cuda_getDevice if device.type == "cuda" else driver.get_current_device
-    current_stream = driver.get_current_stream
-    start = _with_descriptors(compiled) if descriptors else _plain(compiled)
+    stream = functools.partial(driver.get_current_stream, index)
 
-    def run(programs: int, arguments: tuple[Any, ...]) -> None:
+    def on_device(function: Callable[..., Any], *arguments: Any) -> Any:
         if current_device() == index:
-            start(programs, current_stream(index), arguments)
-        else:
-            with torch.get_device_module(device).device(device):
-                start(programs, current_stream(index), arguments)
+            return function(*arguments)
+        with torch.get_device_module(device).device(device):
+            return function(*arguments)
 
-    return run
+    return _Runner(on_device, *(_with_descriptors if descriptors else _plain)(compiled, stream))
 
 
-def _plain(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
+def _plain(compiled: Any, stream: Callable[[], int]) -> tuple[Any, ...]:
     run, fixed = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-    return lambda programs, stream, arguments: run(programs, 1, 1, stream, *fixed, *arguments, None)
+    return (lambda programs, flat: run(programs, 1, 1, stream(), *fixed, *flat, None),)
 
 
-def _with_descriptors(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], None]:
+def _with_descriptors(compiled: Any, stream: Callable[[], int]) -> tuple[Any, ...]:
     """Calls the C launcher itself. The Python round it spends 6 µs a call on finding and encoding descriptors."""
     from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
 
@@ -173,27 +236,12 @@ def _with_descriptors(compiled: Any) -> Callable[[int, int, tuple[Any, ...]], No
         (meta["swizzle"], meta["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[meta["elem_type"]], meta["block_size"])
         for meta in compiled.metadata.tensordesc_meta
     ]
-    count, shared_launcher = len(formats), hasattr(launcher, "arg_annotations")  # from Triton 3.7
     fixed: tuple[Any, ...] = (compiled.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
-    if shared_launcher:
+    if hasattr(launcher, "arg_annotations"):  # from Triton 3.7
         fixed += (metadata, None, None, None, None, None, launcher.arg_annotations, launcher.kernel_signature)
-    else:
-        fixed += (None, None, metadata, None, None, None)
-
-    def start(programs: int, stream: int, arguments: tuple[Any, ...]) -> None:
-        flat = []
-        for (_, address, shape, strides), (swizzle, size, kind, box) in zip(arguments, formats, strict=False):
-            flat.append(encode(address, swizzle, size, kind, box, shape, strides, 0))
-            flat += shape
-            flat += strides
-        flat += arguments[count:]
-        flat.append(None)
-        if shared_launcher:
-            launch(programs, 1, 1, stream, *fixed, flat)
-        else:
-            launch(programs, 1, 1, stream, *fixed, *flat)
-
-    return start
+        return lambda programs, flat: launch(programs, 1, 1, stream(), *fixed, (*flat, None)), encode, formats
+    fixed += (None, None, metadata, None, None, None)
+    return lambda programs, flat: launch(programs, 1, 1, stream(), *fixed, *flat, None), encode, formats
 
 
 def _cause(error: BaseException) -> str:

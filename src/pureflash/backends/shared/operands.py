@@ -29,7 +29,7 @@ def described(x: Tensor) -> Described:
 
 def empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, gpu: int) -> Tensor:
     """`torch.empty_strided` on a CUDA device (-1: the CPU). Inductor's way to the allocator takes half the time."""
-    if gpu >= 0 and gpu == torch._C._cuda_getDevice():
+    if gpu >= 0 and gpu == torch._C._cuda_getDevice() and not torch._C._len_torch_dispatch_stack():  # no mode sees it
         return _empty_on_current_gpu(shape, strides, dtype)
     return torch.empty_strided(shape, strides, dtype=dtype, device=gpu if gpu >= 0 else "cpu")
 

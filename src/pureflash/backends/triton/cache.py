@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ... import dispatch, replay
+from ... import dispatch
 from ...problem import Problem
 from ..devices import gpu, has_early_start
 from ..rotation import turned_cache_queries
@@ -80,8 +80,7 @@ def _shared(problem: Problem, length: int) -> tuple[Problem, Prefix]:
     skipped = q.new_empty(batch, dtype=torch.int32)
     variant = variant_of(problem, tiles.Tile(16, 16, 4, 1), *_optional(new), early_start=has_early_start(q.device))
     programs, arguments = batch * (call.key_heads + 1), (call, new, strided(queries), length, skipped)
-    runner = SHARE.launch(q.device, programs, arguments, variant)
-    replay.note(replay.Launch(runner, programs, arguments, (queries, skipped)))
+    SHARE.launch(q.device, programs, arguments, variant)
     out, lse = dispatch.forward(problem.over_prefix(queries[..., : q.shape[-1]]))
     return problem._replace(leftpad_k=skipped), Prefix(readable(out), lse)
 
