@@ -22,6 +22,7 @@ from torch import Tensor
 from ... import replay
 from ...errors import BuildError
 from ..devices import interpreting
+from .disk_cache import with_writable_cache
 from .operands import Described
 
 # Annotations for the fields of a kernel's argument records. A plain `int` has 32 bits.
@@ -110,7 +111,8 @@ class Kernel:
             if key in self._failures:
                 raise BuildError(self._failures[key])
             try:
-                runner = _runner(self.compile(arguments, variant), device, len(variant.boxes()))
+                boxes = len(variant.boxes())
+                runner = with_writable_cache(lambda: _runner(self.compile(arguments, variant), device, boxes))
                 runner.run(0, arguments)  # launches nothing, but fails if this Triton's launcher is not as we know it
             except Exception as error:
                 if isinstance(error, MemoryError) or _NOT_A_BUILD_FAULT.search(str(error)):
