@@ -188,7 +188,8 @@ def _turned_from(
         checks.shaped("seqlen_offsets", offsets, (batch,), offsets.dtype, x.device)
         needed = least
     else:
-        needed = checks.length("seqlen_offsets", offsets) + (longest if isinstance(longest, int) else least)
+        offsets = checks.length("seqlen_offsets", offsets)
+        needed = offsets + (longest if isinstance(longest, int) else least)
     if needed > cos.shape[0]:
         raise InputError(f"cos and sin have {cos.shape[0]} positions, but {needed} are needed, with seqlen_offsets")
     positions = torch.arange(x.shape[-3], device=x.device)
