@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import dispatch
+from . import dispatch, transforms
 from .errors import InputError
 from .problem import FP8, Cache, Gradients, Problem, Upstream
 from .replay import is_eager, repeated
@@ -82,6 +82,7 @@ _WRITES_CACHES = _schema(Problem, Cache).replace("Tensor k, Tensor v,", "Tensor(
 forward_op = _op("forward", f"({_schema(Problem)}) -> (Tensor, Tensor)", _forward, _fake_forward)
 kvcache_op = _op("kvcache", f"({_WRITES_CACHES}) -> (Tensor, Tensor)", _forward, _fake_forward)
 backward_op = _op("backward", f"({_schema(Problem, Upstream)}) -> Tensor[]", _backward, _fake_backward)
+torch.library.register_vmap(backward_op, transforms.in_turn(backward_op), lib=_library)
 probabilities_op = _op(
     "probabilities", f"(SymInt rows, SymInt keys, {_schema(Problem)}) -> Tensor", _probabilities, _fake_probabilities
 )
@@ -95,7 +96,9 @@ def flat(problem: Problem) -> tuple[Any, ...]:
 
 def attend(problem: Problem) -> tuple[Tensor, Tensor]:
     """(out, lse), both differentiable."""
-    return (_attend if is_eager(problem.q) else forward_op)(*flat(problem))
+    if is_eager(problem.q):
+        return _attend(*flat(problem))
+    return (_Transformed.apply if transforms.differentiating() else forward_op)(*flat(problem))
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -135,6 +138,12 @@ if _is_first_import:
     _library.impl("forward", _attend, "Autograd")
 
 
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:_TENSORS])
+    ctx.settings = inputs[_TENSORS:]
+    ctx.set_materialize_grads(False)
+
+
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.settings)
@@ -157,14 +166,27 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         output = _below_autograd(fields := arguments[-1])
-        ctx.save_for_backward(*output, *fields[:_TENSORS])
-        ctx.settings = fields[_TENSORS:]
-        ctx.set_materialize_grads(False)
+        _save(ctx, fields, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         return (_differentiate_once if torch.is_grad_enabled() else _differentiate)(ctx, *gradients)
+
+
+class _Transformed(torch.autograd.Function):
+    """For `torch.func`, which must see each tensor as an argument, and cannot reach a function behind the op."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda *fields: forward_op(*fields))
+    setup_context = staticmethod(_save)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with torch.no_grad():
+            found = _differentiate(ctx, *gradients)[:_TRAINED]
+        sources = *ctx.saved_tensors, *gradients
+        return *(x if x is None else transforms.Final.apply(x, *sources) for x in found), *[None] * (_FIELDS - _TRAINED)
 
 
 _apply = super(torch.autograd.Function, _Attention).apply  # without functorch's steps

@@ -201,3 +201,29 @@ def test_what_is_not_a_dense_tensor():
         ours(x, x, x)
     with pytest.raises(pureflash.InputError, match="NoneType"):
         ours(torch.ones(2, 8), None, None)
+
+
+def _loss(attention):
+    return lambda *inputs: attention(*inputs).square().sum()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("mapped", [False, True])
+def test_torch_func_gives_pytorchs_gradients(mapped):
+    inputs = *torch.randn(3, 3, 2, 4, 5, 8, dtype=torch.float64), torch.randn(5, 5, dtype=torch.float64)
+
+    def gradients(attention):
+        function = torch.func.grad(_loss(attention), (0, 1, 2, 3))
+        return (torch.func.vmap(function, (0, 0, 0, None)) if mapped else function)(*inputs)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        expected = gradients(torch.nn.functional.scaled_dot_product_attention)
+    torch.testing.assert_close(gradients(pureflash.scaled_dot_product_attention), expected)
+
+
+def test_torch_func_raises_for_the_derivatives_that_there_are_not():
+    x, loss = torch.randn(2, 5, 8), _loss(pureflash.scaled_dot_product_attention)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.grad(lambda x: torch.func.grad(loss)(x, x, x).sum())(x)
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(loss, (x, x, x), (x, x, x))
