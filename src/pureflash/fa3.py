@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import cache_checks, checks, conventions, ops, shortcut
+from .blame import blaming
 from .cache_checks import MAX_SPLITS, Settings, Tensors
 from .checks import Packing, describe
 from .errors import InputError
@@ -192,6 +193,7 @@ def flash_attn_with_kvcache(
     return out, lse, scratch, scratch
 
 
+@blaming
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:

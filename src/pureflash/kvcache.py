@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from . import checks, conventions, ops
+from .blame import blame
 from .cache_checks import MAX_SPLITS, Settings, Tensors, describe
 from .fa2 import Window
 from .replay import repeated
@@ -82,5 +83,9 @@ def fwd_kvcache(
         checks.shaped("out", out, (*q.shape[:-1], *vcache.shape[-1:]), q.dtype, q.device)
     tensors = q, kcache, vcache, k, v, rotary_cos, rotary_sin, seqlens_k, cache_batch_idx, leftpad_k, block_table
     scores = softmax_scale, is_causal, (window_size_left, window_size_right), softcap
-    result, lse = flash_attn_with_kvcache(*tensors, *scores, is_rotary_interleaved, alibi_slopes, num_splits, True)
-    return conventions.filled(out, result), lse
+    try:  # `blaming`, without a second wrapper round a decode step
+        result, lse = flash_attn_with_kvcache(*tensors, *scores, is_rotary_interleaved, alibi_slopes, num_splits, True)
+        return conventions.filled(out, result), lse
+    except Exception as error:
+        blame(error, fwd_kvcache, (), locals())
+        raise

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import checks, conventions, ops, shortcut
+from .blame import blaming
 from .checks import Packing, describe
 from .errors import InputError
 from .problem import Problem, Upstream, replaced
@@ -106,6 +107,7 @@ def bwd(
     return _backward(problem, dout, out, softmax_lse, (dq, dk, dv), rng_state)
 
 
+@blaming
 def varlen_bwd(
     dout: Tensor,
     q: Tensor,

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .backends.devices import allows_tf32
 from .backends.shared.operands import empty
+from .blame import blame
 from .dispatch import forced, recorders
 
 MOST_SIGNATURES = 256  # then a table starts afresh
@@ -104,7 +105,7 @@ def repeated(*, differentiable: bool) -> Callable[[_Function], _Function]:
     """For a function that returns a tensor or a tuple, and depends on its arguments but not on what its tensors hold.
 
     It may also depend on the forced backend, autocast and the TF32 setting. If it is `differentiable`, a call that
-    records a gradient runs in full.
+    records a gradient runs in full. It does what `blaming` does too, in the same wrapper.
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -137,11 +138,15 @@ def repeated(*, differentiable: bool) -> Callable[[_Function], _Function]:
                         replay = _thread.replays.get(signature)
             except (IndexError, TypeError, RuntimeError):  # a list, or something that the checks will name
                 signature = None
-            if signature is None:
-                return function(*arguments, **keywords)
-            if replay and (results := _repeat(replay, addresses)) is not None:
-                return results
-            return _watch(signature, tensors, functools.partial(function, *arguments, **keywords))
+            try:
+                if signature is None:
+                    return function(*arguments, **keywords)
+                if replay and (results := _repeat(replay, addresses)) is not None:
+                    return results
+                return _watch(signature, tensors, functools.partial(function, *arguments, **keywords))
+            except Exception as error:
+                blame(error, function, arguments, keywords)
+                raise
 
         call.__code__ = call.__code__.replace(co_name=function.__name__)  # torch.compile keeps a cache for each code
         return functools.wraps(function)(call)
