@@ -144,6 +144,8 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
     if problem.backend or ranking["triton"]:
         return ranking
     if ranking["hopper"] is None:
+        if problem.q.dtype == torch.float32 and _is_wide_and_dense(problem):
+            return ranking | {"triton": "above head size 128 its float32 products are slower than PyTorch's"}
         if upstream is None and problem.is_decoding and not problem.is_wide_prefix:
             return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
         if problem.is_short:
@@ -154,6 +156,11 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
         if is_one_fused_call(problem, upstream):
             return ranking | {"triton": "its tiles were never timed on this GPU, and PyTorch has a kernel for the call"}
     return ranking
+
+
+def _is_wide_and_dense(problem: Problem) -> bool:
+    dense = problem.cu_seqlens_q is None and problem.cache is None and not problem.is_decoding
+    return dense and max(problem.q.shape[-1], problem.v.shape[-1]) > 128
 
 
 @functools.cache

@@ -14,8 +14,8 @@ MAX_ROWS = 2**29
 # A call counts as decoding with at most so many queries for a key head, and at least so many keys.
 DECODING_ROWS, DECODING_KEYS = 64, 512
 NARROW_PREFIX_ROWS = 16  # up to so many for a key head, the decode kernel is fastest on a shared prefix too
-# Sequences count as short up to this mean length. Their kernels are compiled only for so many heads of sequences.
-SHORT_LENGTH, MANY_SHORT = 64, 1024
+MANY_SHORT = 1024  # heads of all sequences, from which kernels for short ones are worth compiling
+DROPOUT_BITS = 0b111001  # in which the positions differ that one thread has of a tensor core's result
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
@@ -24,7 +24,7 @@ def is_dense_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> boo
 
 
 def is_short(length: int, sequences: int, heads: int, dim: int) -> bool:
-    return length <= SHORT_LENGTH and sequences * heads >= MANY_SHORT and dim <= 128
+    return sequences * heads >= MANY_SHORT and dim <= 128 and length <= (64 if dim <= 64 else 32)
 
 
 class Cache(NamedTuple):

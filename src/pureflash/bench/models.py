@@ -41,6 +41,8 @@ def _trained() -> Iterator[Workload]:
     yield _call("sd15_deep", 8, 256, 8, 160)
     yield replace(_call("sd15_cross", 2, 77, 8, 40), queries=4096)
     yield replace(_call("sdxl_cross", 8, 77, 10, 64), queries=4096)
+    yield _call("vae", 1, 4096, 1, 512)
+    yield replace(_call("vae_float32", 1, 4096, 1, 512), dtype=torch.float32)
     yield _call("video", 1, 100_000, 2, 128)
     yield replace(llama, name="llama_mask", mask="causal padding")
     yield replace(llama, name="llama_float32", lengths=(2048,), key_heads=32, causal=True, dtype=torch.float32)
@@ -53,8 +55,6 @@ def _served() -> Iterator[Workload]:
     yield replace(llama, name="prefill_chunk", lengths=(16384,), queries=512)
     yield replace(llama, name="prefill_chunks_packed", lengths=(16384, 9000), queries=256)
     yield replace(llama, name="masked_decode", causal=False, queries=1, mask="padding")
-    yield _call("vae", 1, 4096, 1, 512)
-    yield replace(_call("vae_float32", 1, 4096, 1, 512), dtype=torch.float32)
     yield replace(llama, name="prompt_300", lengths=(300,))
     yield replace(_call("whisper_decode", 16, 1500, 20, 64), queries=1)
 

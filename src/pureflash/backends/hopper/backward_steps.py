@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..shared import softmax
+from ..shared.dropout import dropped_out
 from ..shared.scores import altered
 from . import backward_sums, fragments, products, ring
 from .backward_tasks import key_band, nth_step, own_key, place_of, task_at, uses
@@ -44,13 +45,24 @@ def _position(at, n, GROUP: gl.constexpr, C: gl.constexpr):
 def _weights(scores, lse, at, n, edge, GROUP: gl.constexpr, C: gl.constexpr):
     """(the probabilities, those times the softcap's derivative)."""
     task, head, key, row = _position(at, n, GROUP, C)
-    queries, keys = row + fragments.column_numbers(scores), key + fragments.row_numbers(scores)
-    scores, derivative = altered(scores, at[4], task, head, queries[None, :], keys[:, None])
+    keys, queries = fragments.positions(scores, key, row)
+    scores, derivative = altered(scores, at[4], task, head, queries, keys, True)
     weights = softmax.recomputed_by_ptx(scores, lse)
     if edge:
         task, _, key, row = _position(at, n, GROUP, C)
         weights = fragments.masked(weights, key_band(task), key, row, 0.0)
     return weights, weights * derivative
+
+
+@gluon.jit
+def _dropped_out(weights, dweights, at, n, GROUP: gl.constexpr, C: gl.constexpr):
+    dropout = at[4].dropout
+    if dropout.rng_state_ptr is not None:
+        task, head, key, row = _position(at, n, GROUP, C)
+        keys, queries = fragments.positions(weights, key, row)
+        gains = dropped_out(gl.zeros_like(weights) + dropout.gain, dropout, task, head, queries, keys)
+        weights, dweights = weights * gains, dweights * gains
+    return weights, dweights
 
 
 @gluon.jit
@@ -81,7 +93,8 @@ def whole(dk, dv, at, slots, use, n, edge, earlier, GROUP: gl.constexpr, C: gl.c
     if C.block_m > ROWS:
         lse = _term(channels, q_use, 0, C)
     weights, slopes = _weights(scores, lse, at, n, edge, GROUP, C)
-    dscores = (slopes * (products.wait(dweights_due) - _term(channels, q_use, 1, C))).to(q.dtype)
+    weights, dweights = _dropped_out(weights, products.wait(dweights_due), at, n, GROUP, C)
+    dscores = (slopes * (dweights - _term(channels, q_use, 1, C))).to(q.dtype)
 
     narrow_dscores, narrow_weights = products.operand(dscores, q, dk), products.operand(weights, dout, dv)
     dv_due = products.start_sums(narrow_weights, dout, dv, C.dim_v)

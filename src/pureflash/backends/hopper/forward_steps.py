@@ -10,6 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..shared import softmax
+from ..shared.dropout import dropped_out, with_gain
 from ..shared.scores import altered
 from . import fragments, products, ring, turns
 from .forward_tasks import band_of, part_at, task_at
@@ -45,16 +46,17 @@ def _weigh(scores, top, total, at, block, group, EDGE: gl.constexpr, C: gl.const
     """(the block's weights, the new top and total, the factor by which the sums shrink)."""
     channels, step, shape, how = at
     task, part, key = task_at(channels, step), part_at(channels, step, group), block * C.block_n
+    rows, keys = fragments.positions(scores, part.row, key)
     if C.scale_first:
-        rows, keys = part.row + fragments.row_numbers(scores), key + fragments.column_numbers(scores)
-        scores = altered(scores, how, task, part.head, rows[:, None], keys[None, :])[0]
+        scores = altered(scores, how, task, part.head, rows, keys, True)[0]
     if EDGE:
         scores = fragments.masked(scores, band_of(task, shape), part.row, key, -float("inf"))
-    if C.anchored and not EDGE:
+    if C.anchored and not EDGE and how.mask.ptr is None:
         weights, shrink = softmax.against(scores, top, _scale(how, C)), gl.zeros_like(top) + 1.0
     else:
-        weights, top, shrink = softmax.advance(scores, top, _scale(how, C), EDGE)
-    return weights, top, total * as_rows(shrink, total)[:, None] + fragments.lane_sums(weights), shrink
+        weights, top, shrink = softmax.advance(scores, top, _scale(how, C), EDGE or how.mask.ptr is not None)
+    total = total * as_rows(shrink, total)[:, None] + fragments.lane_sums(weights)
+    return dropped_out(weights, how.dropout, task, part.head, rows, keys), top, total, shrink
 
 
 @gluon.jit
@@ -153,5 +155,5 @@ def attend(channels, step, use, part, shape, how, group, C: gl.constexpr):
     if C.anchored:
         total = gl.where(total < softmax.OVERFLOW, total, float("inf"))
     norm, lse = softmax.conclude(top, total, _scale(how, C), True)
-    out = products.whole(products.scaled(sums, norm))
+    out = products.whole(products.scaled(sums, with_gain(norm, how.dropout)))
     return out, as_rows(lse, out)

@@ -28,6 +28,12 @@ def column_numbers(matrix):
 
 
 @gluon.jit
+def positions(matrix, first_row, first_column):
+    """(rows, columns), which broadcast to its shape."""
+    return first_row + row_numbers(matrix)[:, None], first_column + column_numbers(matrix)[None, :]
+
+
+@gluon.jit
 def as_rows(x, matrix):
     """`x` (rows,), with each value in the threads that hold that row of `matrix`."""
     return gl.convert_layout(x, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)

@@ -15,8 +15,10 @@ def refusal(problem: Problem, upstream: Upstream | None) -> str | None:
         return "its backward pass takes no attention_chunk"
     if (widest := max(q.shape[-1], v.shape[-1])) > 256:
         return f"it takes head sizes up to 256, not {widest}"
-    if problem.mask is not None or problem.dropout_p:
-        return "it takes no attn_mask and no dropout"
+    if upstream is not None and upstream.wants_dmask:
+        return "its backward pass has no gradient for attn_mask"
+    if upstream is not None and widest > 128 and (problem.mask is not None or problem.dropout_p):
+        return f"its backward pass takes attn_mask and dropout up to head size 128, not {widest}"
     if problem.scale <= 0:
         return f"it takes a positive softmax_scale, not {problem.scale}"
     if problem.cu_seqlens_q is None and problem.cache is None:

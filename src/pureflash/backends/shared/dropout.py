@@ -1,7 +1,29 @@
-"""Dropout's mask: a hash of the seeds and the position, whatever the tiles. torch/scores.py makes the same one."""
+"""Dropout's mask: a hash of the seeds and the position, whatever the tiles. torch/scores.py makes the same one.
+
+Each row and each key of a head has a random odd number, and a weight's hash is their product.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from ...problem import DROPOUT_BITS, Problem
+
+IN_THREAD = tl.constexpr(DROPOUT_BITS)
+
+
+class Dropout(NamedTuple):
+    rng_state_ptr: Tensor | None
+    threshold: int
+    gain: float
+    heads: int
+
+
+def dropout_of(problem: Problem) -> Dropout:
+    rng_state = None if problem.rng_state is None else problem.rng_state.contiguous()
+    return Dropout(rng_state, problem.dropout_threshold, 1 / (1 - problem.dropout_p), problem.q.shape[-2])
 
 
 @triton.jit
@@ -12,9 +34,24 @@ def _scramble(x):
 
 
 @triton.jit
-def kept(rng_state_ptr, head, rows, keys, threshold):
-    """Whether the weights of `rows` and `keys`, which broadcast, survive. `head` counts through the whole batch."""
-    row_seed, key_seed = tl.load(rng_state_ptr).to(tl.int32), tl.load(rng_state_ptr + 1).to(tl.int32)
-    rows = _scramble(_scramble(row_seed + head) + rows)
-    keys = _scramble(_scramble(key_seed + head) + keys)
-    return _scramble(rows ^ keys) >= threshold
+def _numbers(dropout, head, positions, SIDE: tl.constexpr):
+    """The positions that a thread holds share the first factor, and the compiler works out the second."""
+    seed = _scramble(tl.load(dropout.rng_state_ptr + SIDE).to(tl.int32) + head)
+    within = positions & IN_THREAD
+    return (_scramble(seed + (positions ^ within)) | 1) * (_scramble(within + 64 * SIDE + 64) | 1)
+
+
+@triton.jit
+def dropped_out(x, dropout, sequence, head, rows, keys):
+    """`x` with zeros where dropout strikes. `rows` and `keys` broadcast. The survivors' gain is applied elsewhere."""
+    if dropout.rng_state_ptr is not None:
+        head += sequence.index * dropout.heads
+        x = tl.where(_numbers(dropout, head, rows, 0) * _numbers(dropout, head, keys, 1) >= dropout.threshold, x, 0.0)
+    return x
+
+
+@triton.jit
+def with_gain(x, dropout):
+    if dropout.rng_state_ptr is not None:
+        x *= dropout.gain
+    return x

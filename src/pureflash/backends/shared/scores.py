@@ -7,13 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...problem import Problem
+from .dropout import Dropout, dropout_of
 from .launch import Wide
 from .operands import VECTOR, aligned
 from .softmax import LOG2_E
 
 ALIGNED = tl.constexpr(VECTOR)
-# tanh as a quotient is off by up to 4e-7, and a score by the cap times that. 16-bit types can bear it up to this cap.
-QUOTIENT_CAP = 64
 
 
 class Scores(NamedTuple):
@@ -31,9 +30,9 @@ class Scores(NamedTuple):
 class Alterations(NamedTuple):
     scale: float
     softcap: float | None
-    series_below: float | None  # the square of an argument for which tanh must be taken as a series
     slopes: Scores
     mask: Scores
+    dropout: Dropout
 
 
 ABSENT = Scores(None, Wide(0), None, None, None, 0, 0)
@@ -52,14 +51,14 @@ def alterations(problem: Problem) -> Alterations:
     if (x := problem.mask) is not None:
         x = x.as_strided([size if stride else 1 for size, stride in zip(x.shape, x.stride(), strict=True)], x.stride())
         mask = broadcast(aligned(x), True) if _in_vectors(problem, x) else broadcast(x)
-    return Alterations(problem.scale, problem.softcap or None, 0.09 if _needs_series(problem) else None, slopes, mask)
+    return Alterations(problem.scale, problem.softcap or None, slopes, mask, dropout_of(problem))
 
 
 def signature(problem: Problem) -> tuple[bool, ...]:
     """Which fields of its `alterations` are absent."""
     mask = problem.mask
     of_mask = () if mask is None else (*extents(mask), _in_vectors(problem, mask))
-    return problem.softcap > 0, _needs_series(problem), problem.alibi_slopes is None, *of_mask
+    return problem.softcap > 0, problem.rng_state is None, problem.alibi_slopes is None, *of_mask
 
 
 def extents(x: Tensor) -> tuple[bool, ...]:
@@ -70,10 +69,6 @@ def extents(x: Tensor) -> tuple[bool, ...]:
 def _in_vectors(problem: Problem, mask: Tensor) -> bool:
     """Read one by one, a mask takes several times as long as the rest. That is worth a copy, except in decoding."""
     return extents(mask)[2] and not problem.is_decoding
-
-
-def _needs_series(problem: Problem) -> bool:
-    return problem.softcap > (0 if problem.q.element_size() > 2 else QUOTIENT_CAP)
 
 
 @triton.jit
@@ -95,26 +90,24 @@ def cells(x, sequence, head, rows, keys):
 
 
 @triton.jit
-def _tanh(products, how):
-    """Of the scores over the cap. Of the ways to an inverse, only a squared root is short on every GPU."""
-    factor = how.scale / how.softcap
-    root = tl.rsqrt(tl.exp2(products * (2 * LOG2_E * factor)) + 1)
-    tanh = tl.fma(root * root, -2.0, 1.0)
-    if how.series_below is not None:  # near 0 the quotient cancels
-        x = products * factor
-        square = x * x
-        series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
-        tanh = tl.where(square < how.series_below, tl.fma(series * square, x, x), tanh)
-    return tanh
+def _tanh(x):
+    """To float32's precision, on any GPU. Near 0, where the quotient cancels, it is the Taylor series."""
+    square, root = x * x, tl.rsqrt(tl.exp2(x * (2 * LOG2_E)) + 1)
+    series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
+    return tl.where(square < 0.09, tl.fma(series * square, x, x), tl.fma(root * root, -2.0, 1.0))
 
 
 @triton.jit
-def altered(products, how, sequence, head, rows, keys):
+def altered(products, how, sequence, head, rows, keys, PTX: tl.constexpr = False):
     """(the scores, the softcap's derivative). `rows` and `keys` count within the sequence and broadcast."""
     if how.softcap is None:
         scores, derivative = products * how.scale, 1.0
     else:
-        tanh = _tanh(products, how)
+        x = products * (how.scale / how.softcap)
+        if PTX:  # as in FlashAttention. Its error is at most an eighth of a rounding to bfloat16
+            tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+        else:
+            tanh = _tanh(x)
         scores, derivative = tanh * how.softcap, tl.fma(tanh, -tanh, 1.0)
     if how.slopes.ptr is not None:
         slope = tl.load(how.slopes.ptr + sequence.index * how.slopes.batch + head * how.slopes.head)

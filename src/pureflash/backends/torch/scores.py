@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from ...problem import DROPOUT_BITS
 from . import places
 from .pieces import Piece, as_slice
 
@@ -77,9 +78,16 @@ def kept(piece: Piece) -> Tensor:
     assert problem.rng_state is not None
     row_seed, key_seed = problem.rng_state.to(torch.int32)
     head = _int32(piece, piece.sequences)[:, None] * problem.q.shape[-2] + _int32(piece, piece.heads)
-    rows = _scramble(_scramble(row_seed + head)[..., None] + _int32(piece, piece.rows))
-    keys = _scramble(_scramble(key_seed + head)[..., None] + _int32(piece, piece.keys))
-    return _scramble(rows[..., None] ^ keys[..., None, :]).ge_(problem.dropout_threshold)
+    rows = _numbers(row_seed + head, _int32(piece, piece.rows), 0)
+    keys = _numbers(key_seed + head, _int32(piece, piece.keys), 1)
+    return (rows[..., None] * keys[..., None, :]).ge_(problem.dropout_threshold)
+
+
+def _numbers(seeds: Tensor, positions: Tensor, side: int) -> Tensor:
+    within = positions & DROPOUT_BITS
+    return (_scramble(_scramble(seeds)[..., None] + (positions ^ within)) | 1) * (
+        _scramble(within + 64 * side + 64) | 1
+    )
 
 
 def _scramble(x: Tensor) -> Tensor:

@@ -34,12 +34,6 @@ class Loose(NamedTuple):
     dim: int
 
 
-class Dropout(NamedTuple):
-    rng_state_ptr: Tensor | None
-    threshold: int
-    gain: float
-
-
 class Descale(NamedTuple):
     ptr: Tensor
     sequence: Wide
@@ -58,7 +52,6 @@ class Call(NamedTuple):
     v: Strided
     batch: Batch
     how: Alterations
-    dropout: Dropout
     heads: int
     key_heads: int
     window_left: int
@@ -173,14 +166,12 @@ def descales_of(problem: Problem) -> Descales:
 
 
 def call_of(problem: Problem) -> Call:
-    rng_state = None if problem.rng_state is None else problem.rng_state.contiguous()
     return Call(
         readable(problem.q),
         readable(problem.k),
         readable(problem.v),
         batch_of(problem),
         alterations(problem),
-        Dropout(rng_state, problem.dropout_threshold, 1 / (1 - problem.dropout_p)),
         problem.q.shape[-2],
         problem.k.shape[-2],
         problem.window_left,

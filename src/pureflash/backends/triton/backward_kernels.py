@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..shared import softmax
 from ..shared.band import query_band, span, transposed, visible
+from ..shared.dropout import dropped_out, with_gain
 from ..shared.scores import altered, cells
 from ..shared.sequences import locate, sequence_at
 from . import blocks
@@ -47,14 +48,21 @@ def row_terms(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, sequence, head, fir
 
 @triton.jit
 def _score_gradient(weights, dweights, delta, call, sequence, head, rows, keys):
-    if call.dropout.rng_state_ptr is not None:
-        dweights = blocks.dropped_out(dweights, call, sequence, head, rows, keys) * call.dropout.gain
+    dweights = with_gain(dropped_out(dweights, call.how.dropout, sequence, head, rows, keys), call.how.dropout)
     return weights * (dweights - delta)
 
 
 @triton.jit
-def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dmask, C: tl.constexpr):
-    """Also writes delta, and adds up the mask's gradient."""
+def _store_keys(x, sums, sequence, key_head, first_slot):
+    """Unused keys get zeros."""
+    keys = (first_slot - sequence.leftpad_k + tl.arange(0, sums.shape[0]))[:, None]
+    sums = tl.where((keys >= 0) & (keys < sequence.len_k), sums, 0.0)
+    blocks.store(x, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, sums)
+
+
+@triton.jit
+def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dk, dv, dmask, C: tl.constexpr):
+    """Also writes delta, and adds up the mask's gradient. It is given dk and dv if a head's scores are one block."""
     head, tile = blocks.place(call.heads, True)
     index, first_row = locate(tile, call.batch.cu_seqlens_q, call.batch.size, call.batch.rows_q, C.block_m)
     sequence = sequence_at(call.batch, index)
@@ -66,9 +74,9 @@ def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dmask, C: tl.
     do, lse, delta = row_terms(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, sequence, head, first_row, C)
     q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, True, C)
     acc = tl.zeros([C.block_m, C.block_d], tl.float32)
-    for EDGE in tl.static_range(2):
-        for n in range(blocks.count_blocks(seen, EDGE)):
-            first_key = blocks.nth_block(seen, n, EDGE) * C.block_n
+    for EDGE in tl.static_range(0 if dk is None else 1, 2):
+        for n in range(blocks.count_blocks(seen, EDGE) if dk is None else 1):
+            first_key = (blocks.nth_block(seen, n, EDGE) if dk is None else first_row) * C.block_n
             keys = first_key + offsets
             k = blocks.load_keys(call.k, call.batch.pages, sequence, key_head, first_key, C.block_d, EDGE, C)
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)
@@ -85,13 +93,18 @@ def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dmask, C: tl.
                     tl.atomic_add(pointers, summed, in_mask, sem="relaxed")
                 else:
                     tl.atomic_add(pointers, dscores, in_mask, sem="relaxed")
-            acc = tl.dot((dscores * derivative).to(k.dtype), k, acc, input_precision=C.precision)
+            dscores = (dscores * derivative).to(k.dtype)
+            acc = tl.dot(dscores, k, acc, input_precision=C.precision)
+            if dk is not None:
+                survivors = dropped_out(weights, call.how.dropout, sequence, head, rows[:, None], keys).to(do.dtype)
+                _store_keys(dv, with_gain(tl.dot(tl.trans(survivors), do), call.how.dropout), sequence, head, 0)
+                _store_keys(dk, tl.dot(tl.trans(dscores), q) * call.how.scale, sequence, head, 0)
     blocks.store(dq, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * call.how.scale)
 
 
 @triton.jit
 def portable_dkdv(call, dout, dk, dv, lse_ptr, delta_ptr, C: tl.constexpr):
-    """Works on transposed scores: keys are the rows. Unused keys get zeros. dk or dv may be None."""
+    """Works on transposed scores: keys are the rows. dk or dv may be None."""
     key_head, tile = blocks.place(call.key_heads, False)
     index, first_slot = locate(tile, call.batch.cu_seqlens_k, call.batch.size, call.batch.rows_k, C.block_n)
     sequence = sequence_at(call.batch, index)
@@ -124,17 +137,14 @@ def portable_dkdv(call, dout, dk, dv, lse_ptr, delta_ptr, C: tl.constexpr):
             if EDGE:
                 weights = tl.where(visible(band, keys, first_row, offsets[None, :]), weights, 0.0)
             if dv is not None:
-                survivors = blocks.dropped_out(weights, call, sequence, head, rows[None, :], keys)
+                survivors = dropped_out(weights, call.how.dropout, sequence, head, rows[None, :], keys)
                 dv_acc = tl.dot(survivors.to(do.dtype), do, dv_acc, input_precision=C.precision)
             if dk is not None:
                 dweights = tl.dot(v, tl.trans(do), input_precision=C.precision)
                 dscores = _score_gradient(weights, dweights, delta[None, :], call, sequence, head, rows[None, :], keys)
                 dk_acc = tl.dot((dscores * derivative).to(q.dtype), q, dk_acc, input_precision=C.precision)
 
-    used = (keys >= 0) & (keys < sequence.len_k)
     if dk is not None:
-        dk_acc = tl.where(used, dk_acc * call.how.scale, 0.0)
-        blocks.store(dk, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dk_acc)
+        _store_keys(dk, dk_acc * call.how.scale, sequence, key_head, first_slot)
     if dv is not None:
-        dv_acc = tl.where(used, dv_acc * call.dropout.gain, 0.0)
-        blocks.store(dv, sequence, key_head, sequence.start_k, first_slot, sequence.room_k, dv_acc)
+        _store_keys(dv, with_gain(dv_acc, call.how.dropout), sequence, key_head, first_slot)

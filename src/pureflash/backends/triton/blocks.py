@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from ..shared import dropout
 from ..shared.scores import ALIGNED
 from ..shared.sequences import page_of
 
@@ -83,9 +82,9 @@ def store(x, sequence, head, start, first, limit, block):
 
 
 @triton.jit
-def cells(x, outer, heads, rows, WIDTH: tl.constexpr, GRAIN: tl.constexpr = ALIGNED):
+def cells(x, outer, heads, rows, WIDTH: tl.constexpr, GRAIN: tl.constexpr = ALIGNED, first=0):
     """(pointers, whether each is a channel) for rows that lie apart. A `Loose` tensor has a GRAIN of 1."""
-    channels = tl.arange(0, WIDTH)[None, :]
+    channels = first + tl.arange(0, WIDTH)[None, :]
     return row_starts(x, outer, heads, rows, GRAIN)[:, None] + channels, channels < _grained(x, x.dim, GRAIN)
 
 
@@ -121,12 +120,3 @@ def nth_block(seen, n, EDGE: tl.constexpr):
     else:
         block = seen.clear_first + n
     return block
-
-
-@triton.jit
-def dropped_out(x, call, sequence, head, rows, keys):
-    """`x` with zeros where dropout strikes. The survivors' gain is applied elsewhere."""
-    if call.dropout.rng_state_ptr is not None:
-        number = sequence.index * call.heads + head
-        x = tl.where(dropout.kept(call.dropout.rng_state_ptr, number, rows, keys, call.dropout.threshold), x, 0.0)
-    return x

@@ -29,7 +29,7 @@ from .arguments import (
     variant_of,
 )
 from .decode_kernel import portable_decode
-from .merge_kernel import portable_merge
+from .merge_kernel import HELPERS, portable_merge
 from .prefix_kernel import portable_share
 
 APPEND, SHARE = Kernel(append_kernel.portable_append), Kernel(portable_share)
@@ -68,8 +68,9 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     shared = Results(strided(out), lse, problem.sinks, prefix), teams, Workspace(Aligned(memory), height)
     merging = variant_of(problem, tiles.MERGE, *joining, early_start=early_start)
     heads = Heads(call.batch, call.heads, call.key_heads)
+    helpers = programs * HELPERS.value if teams.workers > 1 else 0  # even with none it is compiled, for later batches
     DECODE.launch(q.device, programs, (call, new, *shared), variant)
-    MERGE.launch(q.device, programs if teams.workers > 1 else 0, (heads, *shared), merging)  # built in any case
+    MERGE.launch(q.device, helpers, (heads, *shared), merging)
     return trimmed(out, problem.v.shape[3]), lse
 
 

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ..shared import softmax
 from ..shared.band import query_band, span, visible
+from ..shared.dropout import dropped_out, with_gain
 from ..shared.scores import altered
 from ..shared.sequences import locate, sequence_at
 from . import blocks, fp8
@@ -37,16 +38,14 @@ def portable_forward(call, out, lse_ptr, sinks_ptr, C: tl.constexpr):
                 scores = tl.where(visible(band, rows[:, None], first_key, offsets), scores, -float("inf"))
             weights, top, shrink = softmax.advance(scores, top, scale, EDGE or C.scale_first)
             total = total * shrink + tl.sum(weights, 1)
-            weights = blocks.dropped_out(weights, call, sequence, head, rows[:, None], first_key + offsets)
+            weights = dropped_out(weights, call.how.dropout, sequence, head, rows[:, None], first_key + offsets)
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)
             acc = tl.dot(weights.to(q.dtype), v.to(q.dtype), acc * shrink[:, None], input_precision=C.precision)
 
     norm, lse = softmax.conclude(top, total, scale)
-    norm = fp8.descaled(norm, call.descales.v, sequence, key_head)
+    norm = with_gain(fp8.descaled(norm, call.descales.v, sequence, key_head), call.how.dropout)
     if sinks_ptr is not None:
         share, _, lse = softmax.two_shares(lse, tl.load(sinks_ptr + head))
         norm *= share
-    blocks.store(
-        out, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * (norm * call.dropout.gain)[:, None]
-    )
+    blocks.store(out, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * norm[:, None])
     tl.store(lse_ptr + blocks.row_offset(call, sequence, head) + rows, lse, rows < sequence.len_q)

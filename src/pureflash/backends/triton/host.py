@@ -12,7 +12,7 @@ from ..shared.operands import aligned, trimmed
 from ..shared.scores import ABSENT, broadcast, extents
 from ..shared.sequences import count_tiles
 from . import cache, tiles
-from .arguments import Call, Strided, call_of, strided, variant_of
+from .arguments import Strided, call_of, strided, variant_of
 from .backward_kernels import portable_dkdv, portable_dq
 from .forward_kernel import portable_forward
 
@@ -56,14 +56,22 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     call, sizes = call_of(problem), tiles.choose(problem)
     rows = row_arguments(upstream)
     dmask = _mask_gradient(problem) if upstream.wants_dmask else None
-    dq = _query_gradient(problem, call, rows, dmask)
+    operands = zip(problem[:3], call[:3], strict=True)
+    dq, dk, dv = (x.new_empty((*x.shape[:-1], read.dim)) for x, read in operands)
 
-    dk, dv = (x.new_empty((*x.shape[:-1], dim)) for x, dim in ((problem.k, call.k.dim), (problem.v, call.v.dim)))
-    for parts in ((dk, None), (None, dv)) if sizes.apart else ((dk, dv),):
+    # Short sequences are bound by memory, so where one block has all of a head's scores they are read only once.
+    dense = problem.cu_seqlens_q is None and call.heads == call.key_heads
+    at_once = dense and problem.is_short and problem.mean_length <= sizes.dq.block_m and problem.q.element_size() == 2
+    extra = at_once, *(() if dmask is None else extents(dmask))
+    variant = variant_of(problem, sizes.dq, rows.dlse, dmask, extra=extra, fusion=False)
+    programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
+    results = _strided(dq, dk, dv) if at_once else _strided(dq, None, None)
+    DQ.launch(dq.device, programs, (call, *rows, *results, ABSENT if dmask is None else broadcast(dmask)), variant)
+
+    for parts in () if at_once else ((dk, None), (None, dv)) if sizes.apart else ((dk, dv),):
         variant = variant_of(problem, sizes.dkdv, *parts, fusion=False)
         programs = call.key_heads * count_tiles(call.batch, call.batch.rows_k, variant.block_n)
-        results = (None if x is None else strided(x) for x in parts)
-        DKDV.launch(dq.device, programs, (call, rows.dout, *results, rows.lse, rows.delta), variant)
+        DKDV.launch(dq.device, programs, (call, rows.dout, *_strided(*parts), rows.lse, rows.delta), variant)
 
     if dmask is not None and problem.mask is not None:
         dmask = dmask.sum_to_size(problem.mask.shape).to(problem.mask.dtype)
@@ -92,14 +100,8 @@ def gradients(
     return Gradients(dq, dk, dv, dmask, rows.delta if upstream.wants_delta else None)
 
 
-def _query_gradient(problem: Problem, call: Call, rows: RowArguments, dmask: Tensor | None) -> Tensor:
-    dq = problem.q.new_empty((*problem.q.shape[:-1], call.q.dim))
-    variant = variant_of(
-        problem, tiles.choose(problem).dq, rows.dlse, dmask, extra=() if dmask is None else extents(dmask), fusion=False
-    )
-    programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
-    DQ.launch(dq.device, programs, (call, *rows, strided(dq), ABSENT if dmask is None else broadcast(dmask)), variant)
-    return dq
+def _strided(*results: Tensor | None) -> list[Strided | None]:
+    return [None if x is None else strided(x) for x in results]
 
 
 def _mask_gradient(problem: Problem) -> Tensor:

@@ -67,19 +67,17 @@ def store(records, part, out, lse):
 
 
 @triton.jit
-def merged(records, parts, rows, WIDTH: tl.constexpr, PARTS: tl.constexpr):
-    """(out, lse) of some rows over all parts, which are read PARTS at a time."""
-    top = tl.full(rows.shape, -float("inf"), tl.float32)
-    total, acc = tl.zeros_like(top), tl.zeros([rows.shape[0], WIDTH], tl.float32)
+def merged(records, parts, rows, channel, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr):
+    """(CHANNELS of out from `channel` on, lse) of one row over all parts, which are read PARTS at a time."""
+    top = tl.full([1], -float("inf"), tl.float32)
+    total, acc = tl.zeros_like(top), tl.zeros([1, CHANNELS], tl.float32)
     for first in tl.range(0, parts, PARTS, num_stages=1):
         some = first + tl.arange(0, PARTS)[:, None]
-        starts, there = (
-            _row_starts(records, some, rows[None, :], WIDTH),
-            (some < parts) & (rows < records.rows)[None, :],
-        )
-        out = tl.load(starts[:, :, None] + tl.arange(0, WIDTH)[None, None, :], there[:, :, None], 0.0)
-        lse = tl.load(starts + WIDTH, there, -float("inf"))
+        starts = _row_starts(records, some, rows[None, :], WIDTH)
+        out = tl.load(starts + (channel + tl.arange(0, CHANNELS)[None, :]), some < parts, 0.0)
+        lse = tl.load(starts + WIDTH, some < parts, -float("inf"))
         new_top = tl.maximum(top, tl.max(lse, 0))
         weights, shrink, top = softmax.relative(lse, new_top[None, :]), softmax.relative(top, new_top), new_top
-        total, acc = total * shrink + tl.sum(weights, 0), acc * shrink[:, None] + tl.sum(out * weights[:, :, None], 0)
+        total = total * shrink + tl.sum(weights, 0)
+        acc = acc * shrink[:, None] + tl.sum(out * weights, 0, keep_dims=True)
     return acc * tl.where(total == 0, 0.0, 1 / total)[:, None], top + tl.log(total)

@@ -57,11 +57,11 @@ def portable_share(call, new, queries, length, skipped_ptr, C: tl.constexpr):
 
 
 @triton.jit
-def merged(out, lse, prefix, call, sequence, rows):
+def merged(out, lse, prefix, call, sequence, rows, channel):
     group = call.heads // call.key_heads
     count, shares = group * sequence.len_q, rows.live & (sequence.leftpad_k > 0)
     key_heads, places = rows.heads // group, sequence.index * count + rows.numbers
-    pointers, channels = blocks.cells(prefix.out, 0, key_heads, places, out.shape[1])
+    pointers, channels = blocks.cells(prefix.out, 0, key_heads, places, out.shape[1], first=channel)
     other = tl.load(pointers, shares[:, None] & channels, 0.0).to(tl.float32)
     other_lse = tl.load(prefix.lse_ptr + key_heads * count * call.batch.size + places, shares, -float("inf"))
     mine, theirs, lse = softmax.two_shares(lse, other_lse)

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...problem import FP8, SHORT_LENGTH, Problem
+from ...problem import FP8, Problem
 from ..devices import allows_tf32, gpu, is_hopper
 from ..shared.compat import CAN_SPLIT_FLOAT32
 from ..shared.operands import block_dim
 
-TINY_LENGTH = 32
+TINY = 32
 RESIDENT_WARPS = 8  # of the decode kernel, which fill the registers of a processor
 
 
@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-MERGE = Tile(16, 16, 8, 1)
+MERGE = Tile(16, 16, 1, 1)
 
 
 class Tiles(NamedTuple):
@@ -39,24 +39,22 @@ _HOPPER = _table({
     64: ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
     128: ((64, 64, 4, 3), (128, 64, 8, 3), (32, 64, 4, 3)),
     256: ((128, 64, 8, 2), (128, 32, 8, 3), (32, 128, 8, 3)),
-    512: ((32, 32, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
+    512: ((32, 64, 8, 2), (32, 32, 8, 1), (32, 32, 8, 1)),
 })  # fmt: skip
 # An explicit mask passes through shared memory too.
 _HOPPER_MASKED = _table({
-    64: ((64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
-    128: ((64, 64, 4, 2), (128, 64, 8, 2), (32, 64, 4, 3)),
+    64: ((128, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)),
+    128: ((64, 64, 4, 2), (128, 64, 8, 2), (64, 64, 4, 2)),
     256: ((64, 32, 4, 2), (64, 32, 4, 2), (32, 64, 4, 2)),
     512: ((32, 16, 8, 2), (16, 16, 8, 1), (16, 16, 8, 1)),
 })  # fmt: skip
 _HOPPER_FLOAT32 = _table({
     64: ((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
-    128: ((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
+    128: ((128, 64, 8, 1), (128, 32, 8, 1), (32, 128, 8, 1)),
 })  # fmt: skip
-# For many short sequences, by their mean length.
-_SHORT = {
-    TINY_LENGTH: _table({64: ((16, 16, 1, 1),) * 3, 128: ((16, 16, 2, 1),) * 3}),
-    SHORT_LENGTH: _table({64: ((64, 64, 4, 1),) * 3, 128: ((64, 64, 4, 1), (64, 64, 4, 1), (32, 64, 4, 1))}),
-}
+# For many short sequences: of mean length up to TINY, and above.
+_TINY = _table({64: ((16, 16, 1, 1),) * 3, 128: ((16, 16, 1, 1),) * 3})
+_SHORT = _table({64: ((64, 64, 4, 1),) * 3})
 # Chosen to fit 99 KB, as on sm_86, and not timed.
 _MEDIUM = _table({
     64: ((128, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)),
@@ -86,7 +84,7 @@ def choose(problem: Problem) -> Tiles:
     if problem.q.element_size() == 4:
         table = _HOPPER_FLOAT32 if _can_split(problem) else _FLOAT32
     elif problem.is_short:
-        table = _SHORT[TINY_LENGTH if problem.mean_length <= TINY_LENGTH else SHORT_LENGTH]
+        table = _TINY if problem.mean_length <= TINY else _SHORT
     elif facts is None or facts.shared_memory < 99 * 1024:
         table = _SMALL
     elif facts.capability == (9, 0):
