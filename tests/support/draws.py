@@ -161,7 +161,7 @@ def _case(family, draw):
         tuple(lengths),
         *(key_heads * group, key_heads, dim, dim_v),
         scale=sign * round(draw.uniform(0.3, 2) / dim**0.5, 3) if sign < 0 or draw.random() < 0.2 else None,
-        mask_axes=draw.choice(["bhqk", "bk", "qk", "hqk", "bqk"]),
+        mask_axes=random.Random(str(family)).choice(["bk", "qk", "hqk", "bqk", "bhqk", "bhqk"]),
         deterministic=draw.random() < 0.3,
         spread=draw.choice([1.0, 1.0, 1.0, 2.0]),
         inference=draw.random() < 0.2,
