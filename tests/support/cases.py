@@ -49,7 +49,8 @@ class Case:
 
     @property
     def suits_hopper_backward(self):
-        return not (self.unused_keys or self.leftpad or self.chunk)
+        wide = (self.mask or self.dropout) and max(self.dim, self.dim_v or 0) > 128
+        return not (self.unused_keys or self.leftpad or self.chunk or self.mask == "additive" or wide)
 
     def has_backward(self, backend):
         served = {"hopper": self.suits_hopper_backward, "triton": not self.chunk}.get(backend, True)

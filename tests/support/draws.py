@@ -218,6 +218,13 @@ FAMILIES = {
     for kind, families in {
         "plain": _plain(HOPPER_OPTIONS, {}, {"dims": (64, 64)}, {"form": "packed"}, {"dims": (256, 256)}),
         "hopper": _cover(HOPPER_OPTIONS, 14, _suits_hopper),
+        "hopper-masked": _plain(
+            HOPPER_OPTIONS,
+            {"mask": "bool"},
+            {"mask": "bool", "form": "packed", "dims": (64, 64), "dropout": 0.2},
+            {"mask": "additive", "dims": (192, 128), "softcap": 7.0},
+            {"dropout": 0.2, "dtype": FP16},
+        ),
         "portable": _cover(PORTABLE_OPTIONS, 15, _is_valid),
         "short": _plain(_SHORT, {"form": "packed"}, {"dims": (64, 64)}),
         "altered-short": _cover(_SHORT | {"dtype": (BF16, FP16)}, 2, _is_valid),
