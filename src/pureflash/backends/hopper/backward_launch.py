@@ -16,7 +16,7 @@ from ..shared.sequences import Batch, count_tiles
 from ..triton import host as portable
 from ..triton.arguments import Call, call_of, strided, variant_of
 from ..triton.tiles import Tile
-from . import backward_sums, boxes, products, schedule, workspace
+from . import backward_sums, boxes, mask_bits, products, schedule, workspace
 from .backward_kernel import Rows, hopper_backward
 from .backward_rows import rows_before
 from .backward_tasks import Shape
@@ -62,7 +62,8 @@ def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, *kinds: Any) -> 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
     q, k, v, dout = (aligned(x) for x in (*problem[:3], upstream.dout))
-    call, packed = call_of(problem._replace(q=q, k=k, v=v)), problem.cu_seqlens_q is not None
+    unmasked, (how, bits) = problem._replace(mask=None), mask_bits.split(problem, True)
+    call, packed = call_of(unmasked._replace(q=q, k=k, v=v)), problem.cu_seqlens_q is not None
     widths, kinds = (products.width(call.q.dim), products.width(call.v.dim)), (q.dtype, *signature(problem))
     variant, batch = _variant(*widths, packed, False, *kinds), call.batch
     row_tiles = count_tiles(batch, batch.rows_q, variant.block_m)
@@ -71,7 +72,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     dq, terms = q.new_empty(q.shape), q.new_empty(blocks * 2 * variant.block_m, dtype=torch.float32)
     buffers = Rows(Aligned(terms), q.new_empty(blocks, dtype=torch.int32))
     rows = portable.row_arguments(upstream._replace(dout=dout))
-    before = variant_of(problem, Tile(variant.block_m, 16, 4, 1), upstream.dlse)
+    before = variant_of(unmasked, Tile(variant.block_m, 16, 4, 1), upstream.dlse)
     BEFORE.launch(q.device, blocks, (call, *rows, strided(dq), buffers), before)
 
     describe, group = boxes.flat if packed else described, call.heads // call.key_heads
@@ -83,17 +84,19 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if variant.has_dq:
         (lines, line), count = backward_sums.BOX, blocks if batch.rows_k > variant.block_n else 1  # one tile needs none
         sums = _whole(terms.new_empty(count * 4 * lines, line)), describe(dq)
-    shape = Shape(call.key_heads * parts, group // parts, parts, 1, left, right, row_tiles, int(problem.deterministic))
+    shape = Shape(
+        call.key_heads * parts, group // parts, parts, 1, left, right, row_tiles, int(problem.deterministic), bits
+    )
     operands = q_source, k_source, v_source, dout_source, terms_source, describe(dk), describe(dv), *sums, buffers
-    _launch(operands, shape, batch, call.how, variant)
+    _launch(operands, shape, batch, how, variant)
 
     if not variant.has_dq:
-        shape = Shape(call.heads, 1, 1, group, right, left, row_tiles, 0)
+        shape = Shape(call.heads, 1, 1, group, right, left, row_tiles, 0, None)
         batch = batch._replace(
             rows_q=batch.rows_k, rows_k=batch.rows_q, cu_seqlens_q=batch.cu_seqlens_k, cu_seqlens_k=batch.cu_seqlens_q
         )
         operands = k_source, q_source, dout_source, v_source, terms_source, describe(dq), dout_source, *sums, buffers
-        _launch(operands, shape, batch, call.how, _variant(*widths, packed, True, *kinds))
+        _launch(operands, shape, batch, how, _variant(*widths, packed, True, *kinds))
     if parts > 1:
         dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2) for x in (dk, dv))
     return portable.gradients(problem, upstream, (dq, dk, dv), None, rows)

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from ..shared import softmax
 from ..shared.dropout import dropped_out
 from ..shared.scores import altered
-from . import backward_sums, fragments, products, ring
+from . import backward_sums, fragments, mask_bits, products, ring
 from .backward_tasks import key_band, nth_step, own_key, place_of, task_at, uses
 from .fragments import ROWS
 
@@ -48,21 +48,20 @@ def _weights(scores, lse, at, n, edge, GROUP: gl.constexpr, C: gl.constexpr):
     keys, queries = fragments.positions(scores, key, row)
     scores, derivative = altered(scores, at[4], task, head, queries, keys, True)
     weights = softmax.recomputed_by_ptx(scores, lse)
-    if edge:
+    if at[3].bits is not None:
+        visible = mask_bits.load(at[3].bits, task.index, head, weights, key, row)
+        weights = fragments.masked(weights, visible & fragments.in_band(weights, key_band(task), key, row), 0.0)
+    elif edge:
         task, _, key, row = _position(at, n, GROUP, C)
-        weights = fragments.masked(weights, key_band(task), key, row, 0.0)
+        weights = fragments.masked(weights, fragments.in_band(weights, key_band(task), key, row), 0.0)
     return weights, weights * derivative
 
 
 @gluon.jit
-def _dropped_out(weights, dweights, at, n, GROUP: gl.constexpr, C: gl.constexpr):
-    dropout = at[4].dropout
-    if dropout.rng_state_ptr is not None:
-        task, head, key, row = _position(at, n, GROUP, C)
-        keys, queries = fragments.positions(weights, key, row)
-        gains = dropped_out(gl.zeros_like(weights) + dropout.gain, dropout, task, head, queries, keys)
-        weights, dweights = weights * gains, dweights * gains
-    return weights, dweights
+def _dropout_gains(like, at, n, GROUP: gl.constexpr, C: gl.constexpr):
+    task, head, key, row = _position(at, n, GROUP, C)
+    keys, queries = fragments.positions(like, key, row)
+    return dropped_out(gl.zeros_like(like) + at[4].dropout.gain, at[4].dropout, task, head, queries, keys, True)
 
 
 @gluon.jit
@@ -93,8 +92,13 @@ def whole(dk, dv, at, slots, use, n, edge, earlier, GROUP: gl.constexpr, C: gl.c
     if C.block_m > ROWS:
         lse = _term(channels, q_use, 0, C)
     weights, slopes = _weights(scores, lse, at, n, edge, GROUP, C)
-    weights, dweights = _dropped_out(weights, products.wait(dweights_due), at, n, GROUP, C)
-    dscores = (slopes * (dweights - _term(channels, q_use, 1, C))).to(q.dtype)
+    dweights = products.wait(dweights_due)
+    if how.dropout.rng_state_ptr is None:
+        dweights -= _term(channels, q_use, 1, C)
+    else:
+        gains = _dropout_gains(weights, at, n, GROUP, C)
+        weights, dweights = weights * gains, gl.fma(dweights, gains, -_term(channels, q_use, 1, C))
+    dscores = (slopes * dweights).to(q.dtype)
 
     narrow_dscores, narrow_weights = products.operand(dscores, q, dk), products.operand(weights, dout, dv)
     dv_due = products.start_sums(narrow_weights, dout, dv, C.dim_v)

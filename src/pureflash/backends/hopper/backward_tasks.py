@@ -10,6 +10,7 @@ from ..shared.sequences import locate, sequence_at
 from . import board, ring
 from .boxes import corner
 from .fragments import ROWS
+from .mask_bits import Bits
 from .schedule import next_tile
 
 LEAD = gl.constexpr(2)  # steps before a task's end at which the feeder asks for the next
@@ -24,6 +25,7 @@ class Shape(NamedTuple):
     window_right: int
     row_tiles: int  # of one head, in `Rows`
     ordered: int
+    bits: Bits | None
 
 
 class Channels(NamedTuple):

@@ -15,10 +15,10 @@ from ..devices import gpu
 from ..shared.compat import ALTERED_SCORES_SPILL, FRUGAL
 from ..shared.launch import Bytes, Kernel, Wide
 from ..shared.operands import Described, aligned, block_dim, described, empty, fits, trimmed
-from ..shared.scores import alterations, signature
+from ..shared.scores import signature
 from ..shared.sequences import Batch, Pages, batch_of, count_tiles
 from ..triton.cache import appended
-from . import boxes, one_copy, products, schedule, workspace
+from . import boxes, mask_bits, one_copy, products, schedule, workspace
 from .forward_kernel import hopper_forward
 from .forward_tasks import Alarm, Results, Shape
 from .workspace import Workspace
@@ -104,12 +104,13 @@ class _Launcher:
 
     def __init__(self, problem: Problem, q: Tensor, v: Tensor, batch: Batch | None) -> None:
         self.device, self.gpu, self.dtype, self.dim_v = q.device, q.get_device(), q.dtype, v.shape[-1]
-        self.how, self.sinks = alterations(problem), problem.sinks
+        (self.how, self.bits), self.sinks = mask_bits.split(problem, False), problem.sinks
         self.band = problem.window_left, problem.window_right, problem.chunk or None
         self.processors, self.pages = gpu(q.device).processors, Pages(None, Wide(0), 0)  # type: ignore[union-attr]
         self.may_share = problem.cache is None or not problem.cache.num_splits  # sharing depends on the batch
         page = 0 if problem.block_table is None else problem.k.shape[1]
-        layout = q.dim() == 3, batch is not None, page, problem.alters_scores, problem.anchored
+        altered = problem._replace(mask=self.how.mask.ptr).alters_scores
+        layout = q.dim() == 3, batch is not None, page, altered, problem.anchored
         optional = problem.sinks, *self.band, *(batch or ())
         dims = products.width(q.shape[-1]), products.width(self.dim_v)
         self.variant = _variant(*dims, *layout, q.dtype, *signature(problem), *(x is None for x in optional))
@@ -166,7 +167,7 @@ class _Launcher:
             records = programs * variant.groups if plan.share else 0
             memory = empty((workspace.size(records, variant.block_dv),), (1,), torch.uint8, self.gpu)
             space = Workspace(memory.data_ptr())  # type: ignore[arg-type]
-        shape = Shape(key_heads, heads // key_heads, left, right, chunk, height, rows_per_outer)
+        shape = Shape(key_heads, heads // key_heads, left, right, chunk, height, rows_per_outer, self.bits)
         descs, call = (*sources, result), (shape, batch, self.how)
         if variant.anchored:
             word, value = empty((1,), (1,), torch.int64, self.gpu), Wide(replay.serial())

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from ..shared import softmax
 from ..shared.dropout import dropped_out, with_gain
 from ..shared.scores import altered
-from . import fragments, products, ring, turns
+from . import fragments, mask_bits, products, ring, turns
 from .forward_tasks import band_of, part_at, task_at
 from .fragments import ROWS, as_rows
 
@@ -49,14 +49,18 @@ def _weigh(scores, top, total, at, block, group, EDGE: gl.constexpr, C: gl.const
     rows, keys = fragments.positions(scores, part.row, key)
     if C.scale_first:
         scores = altered(scores, how, task, part.head, rows, keys, True)[0]
-    if EDGE:
-        scores = fragments.masked(scores, band_of(task, shape), part.row, key, -float("inf"))
-    if C.anchored and not EDGE and how.mask.ptr is None:
+    visible = fragments.in_band(scores, band_of(task, shape), part.row, key) if EDGE else -1
+    if shape.bits is not None:
+        visible = mask_bits.load(shape.bits, task.index, part.head, scores, part.row, key) & visible
+    if EDGE or shape.bits is not None:
+        scores = fragments.masked(scores, visible, -float("inf"))
+    MASKED: gl.constexpr = EDGE or shape.bits is not None or how.mask.ptr is not None
+    if C.anchored and not MASKED:
         weights, shrink = softmax.against(scores, top, _scale(how, C)), gl.zeros_like(top) + 1.0
     else:
-        weights, top, shrink = softmax.advance(scores, top, _scale(how, C), EDGE or how.mask.ptr is not None)
+        weights, top, shrink = softmax.advance(scores, top, _scale(how, C), MASKED)
     total = total * as_rows(shrink, total)[:, None] + fragments.lane_sums(weights)
-    return dropped_out(weights, how.dropout, task, part.head, rows, keys), top, total, shrink
+    return dropped_out(weights, how.dropout, task, part.head, rows, keys, True), top, total, shrink
 
 
 @gluon.jit

@@ -18,6 +18,7 @@ from ..shared.sequences import locate, sequence_at
 from . import board, ring
 from .boxes import corner
 from .fragments import ROWS
+from .mask_bits import Bits
 from .schedule import next_tile
 
 
@@ -29,6 +30,7 @@ class Shape(NamedTuple):
     chunk: int | None
     height: int  # warpgroups at work on a tile
     rows_per_outer: int  # of flat keys
+    bits: Bits | None
 
 
 class Alarm(NamedTuple):

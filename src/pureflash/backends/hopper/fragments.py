@@ -84,12 +84,18 @@ def _bits_before(column):
 
 
 @gluon.jit
-def masked(x, band, first_row, first_column, FILL: gl.constexpr):
-    """With a row's visible columns as the bits of a word, an element costs two instructions in place of four."""
-    rows, columns = first_row + row_numbers(x)[:, None], column_numbers(x)[None, :]
-    origin = first_column + (columns & 6)  # these bits come from the lane, and the others are constants
+def in_band(x, band, first_row, first_column):
+    """For `masked`: the visible columns of each element's row in its thread, as the bits of a word."""
+    rows = first_row + row_numbers(x)[:, None]
+    origin = first_column + (column_numbers(x)[None, :] & 6)  # these bits come from the lane; the others are constants
     beyond = gl.minimum(rightmost(band, rows) + 1, band.columns)
-    visible = _bits_before(beyond - origin) & ~_bits_before(leftmost(band, rows) - origin)
+    return _bits_before(beyond - origin) & ~_bits_before(leftmost(band, rows) - origin)
+
+
+@gluon.jit
+def masked(x, visible, FILL: gl.constexpr):
+    """With bits, an element costs two instructions in place of four."""
+    columns = column_numbers(x)[None, :]
     bits, fill = 1 << ((columns >> 3) * 2 + (columns & 1)), gl.zeros_like(x) + FILL
     # As `gl.where`, LLVM packs the conditions into vectors and unpacks them again.
     PTX: gl.constexpr = "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.f32 $0, $1, $4, p; }"

@@ -38,15 +38,20 @@ def _numbers(dropout, head, positions, SIDE: tl.constexpr):
     """The positions that a thread holds share the first factor, and the compiler works out the second."""
     seed = _scramble(tl.load(dropout.rng_state_ptr + SIDE).to(tl.int32) + head)
     within = positions & IN_THREAD
-    return (_scramble(seed + (positions ^ within)) | 1) * (_scramble(within + 64 * SIDE + 64) | 1)
+    return (_scramble(seed + (positions & (-1 - IN_THREAD))) | 1) * (_scramble(within + 64 * SIDE + 64) | 1)
 
 
 @triton.jit
-def dropped_out(x, dropout, sequence, head, rows, keys):
+def dropped_out(x, dropout, sequence, head, rows, keys, PTX: tl.constexpr = False):
     """`x` with zeros where dropout strikes. `rows` and `keys` broadcast. The survivors' gain is applied elsewhere."""
     if dropout.rng_state_ptr is not None:
         head += sequence.index * dropout.heads
-        x = tl.where(_numbers(dropout, head, rows, 0) * _numbers(dropout, head, keys, 1) >= dropout.threshold, x, 0.0)
+        hashes = _numbers(dropout, head, rows, 0) * _numbers(dropout, head, keys, 1)
+        if PTX:  # as `tl.where`, LLVM moves it past the rounding to 16 bits, where it takes three instructions
+            CODE: tl.constexpr = "{ .reg .pred p; setp.ge.s32 p, $2, $3; selp.f32 $0, $1, 0f00000000, p; }"
+            x = tl.inline_asm_elementwise(CODE, "=f,f,r,r", [x, hashes, dropout.threshold], tl.float32, True, 1)
+        else:
+            x = tl.where(hashes >= dropout.threshold, x, 0.0)
     return x
 
 

@@ -54,10 +54,10 @@ def alterations(problem: Problem) -> Alterations:
     return Alterations(problem.scale, problem.softcap or None, slopes, mask, dropout_of(problem))
 
 
-def signature(problem: Problem) -> tuple[bool, ...]:
-    """Which fields of its `alterations` are absent."""
+def signature(problem: Problem) -> tuple[object, ...]:
+    """Tells apart the calls whose `alterations` differ in type, or in which fields are absent."""
     mask = problem.mask
-    of_mask = () if mask is None else (*extents(mask), _in_vectors(problem, mask))
+    of_mask = () if mask is None else (mask.dtype, *extents(mask), _in_vectors(problem, mask))
     return problem.softcap > 0, problem.rng_state is None, problem.alibi_slopes is None, *of_mask
 
 

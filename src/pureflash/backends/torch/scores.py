@@ -85,7 +85,7 @@ def kept(piece: Piece) -> Tensor:
 
 def _numbers(seeds: Tensor, positions: Tensor, side: int) -> Tensor:
     within = positions & DROPOUT_BITS
-    return (_scramble(_scramble(seeds)[..., None] + (positions ^ within)) | 1) * (
+    return (_scramble(_scramble(seeds)[..., None] + (positions & ~DROPOUT_BITS)) | 1) * (
         _scramble(within + 64 * side + 64) | 1
     )
 

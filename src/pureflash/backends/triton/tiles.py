@@ -9,7 +9,6 @@ from ..devices import allows_tf32, gpu, is_hopper
 from ..shared.compat import CAN_SPLIT_FLOAT32
 from ..shared.operands import block_dim
 
-TINY = 32
 RESIDENT_WARPS = 8  # of the decode kernel, which fill the registers of a processor
 
 
@@ -52,9 +51,6 @@ _HOPPER_FLOAT32 = _table({
     64: ((128, 64, 8, 1), (64, 32, 4, 1), (32, 64, 4, 1)),
     128: ((128, 64, 8, 1), (128, 32, 8, 1), (32, 128, 8, 1)),
 })  # fmt: skip
-# For many short sequences: of mean length up to TINY, and above.
-_TINY = _table({64: ((16, 16, 1, 1),) * 3, 128: ((16, 16, 1, 1),) * 3})
-_SHORT = _table({64: ((64, 64, 4, 1),) * 3})
 # Chosen to fit 99 KB, as on sm_86, and not timed.
 _MEDIUM = _table({
     64: ((128, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)),
@@ -84,7 +80,9 @@ def choose(problem: Problem) -> Tiles:
     if problem.q.element_size() == 4:
         table = _HOPPER_FLOAT32 if _can_split(problem) else _FLOAT32
     elif problem.is_short:
-        table = _TINY if problem.mean_length <= TINY else _SHORT
+        size = block_dim(problem.mean_length, 16)
+        tile = Tile(size, size, size // 16, 1)
+        return Tiles(tile, tile, tile, apart=False)
     elif facts is None or facts.shared_memory < 99 * 1024:
         table = _SMALL
     elif facts.capability == (9, 0):
