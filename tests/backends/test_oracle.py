@@ -1,10 +1,12 @@
 """Every backend against the float64 oracle: out, LSE and all gradients."""
 
+from unittest import mock
+
 import pytest
 import torch
 from conftest import TARGETS
 from support.cases import check
-from support.named import NAMED, random_case
+from support.named import NAMED, dense, packed, random_case
 
 # Each type is another compile on a GPU, so only these cases run in all of them there.
 IN_EVERY_TYPE = ("one past a tile", "head size 59", "head size 256", "head size 512", "dropout", "everything", "peaked")
@@ -37,3 +39,19 @@ def test_named_case(on, case, dtype):
 @pytest.mark.parametrize(("on", "case", "dtype", "seed"), list(_random()))
 def test_random_case(on, case, dtype, seed):
     check(case, on.backend, dtype, torch.device(on.device), seed)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        dense(9, 16, key_heads=4, causal=True),
+        dense(30, 5, key_heads=4, dim=128, dropout=0.2, causal=True),
+        dense(49, 49, key_heads=4, dim=32, mask="additive", mask_axes="hqk"),
+        dense(20, 20),
+        packed(((5, 5), (0, 3), (40, 37), (1, 1))),
+    ],
+    ids=["16", "32", "64", "grouped", "packed"],
+)
+def test_the_tiles_of_many_short_sequences(kernel_target, case):
+    with mock.patch("pureflash.problem.MANY_SHORT", 1):
+        check(case, kernel_target.backend, kernel_target.dtype, torch.device(kernel_target.device))

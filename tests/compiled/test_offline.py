@@ -31,6 +31,7 @@ CALLS = [
     ("bfloat16", dense(9, 9, dim=256, **MASKED)),
     ("float32", dense(9, 9, dim=128, mask="bool")),
     ("float32", dense(9, 9, dim=512)),
+    ("float16", dense(60, 60, batch=256, key_heads=4, mask="additive")),
     ("bfloat16", CacheCase(dim=128, page=16, rotary=64, sinks=True)),
     ("float16", CacheCase(dim=256, queries=20, shuffled_rows=True, leftpad=True, softcap=9.0, alibi=True)),
     ("float32", CacheCase(dim=507)),
@@ -43,6 +44,7 @@ OTHER_HOPPER_CALLS = [
     ("bfloat16", dense(9, 9, dim=128, softcap=3.0, alibi="heads")),
     ("bfloat16", dense(9, 9, dim=96, chunk=4)),
     ("bfloat16", dense(9, 9, dim=256)),
+    ("bfloat16", dense(9, 9, dim=128, mask="bool", dropout=0.1)),
     ("bfloat16", dense(9, 9, dim=192, dim_v=128)),
     ("bfloat16", CacheCase(queries=140, new=140, shuffled_rows=True, leftpad=True)),
 ]

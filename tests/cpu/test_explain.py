@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 
 X = torch.randn(1, 40, 2, 16, dtype=torch.float16)
 LONG = torch.randn(1, 600, 2, 16, dtype=torch.float16)
+MANY = torch.randn(512, 4, 2, 16, dtype=torch.float16)
 WIDE = torch.randn(1, 40, 1, 264, dtype=torch.float16)
 
 
@@ -47,8 +48,12 @@ def h100(monkeypatch):
         (X.float(), X.float(), {}, ["triton", "triton"], "not hopper: it takes float16 and bfloat16"),
         (X.double(), X.double(), {}, ["torch", "torch"], "not triton: it takes float16, bfloat16 and float32"),
         (WIDE, WIDE, {}, ["triton", "triton"], "up to 256, not 264"),
-        (X[:, :1], LONG, {}, ["triton", "triton"], "decode kernel"),
-        (X[:, :8], X, {}, ["hopper", "triton"], "whole tiles"),
+        (X[:, :1], LONG, {}, ["triton", "hopper"], "decode kernel"),
+        (MANY, MANY, {}, ["triton", "triton"], "whole tiles"),
+        (WIDE.float(), WIDE.float(), {}, ["torch", "torch"], "above head size 128"),
+        (X, X, {"attn_mask": torch.ones(40, 40, dtype=torch.bool)}, ["hopper", "hopper"], "forward: hopper"),
+        (X, X, {"attn_mask": torch.ones(40, 40)}, ["triton", "triton"], "additive mask"),
+        (X, X, {"attn_mask": torch.ones(40, requires_grad=True)}, ["hopper", "triton"], "no gradient for attn_mask"),
         (X, X[:, :0], {}, ["torch", "torch"], "empty"),
     ],
 )

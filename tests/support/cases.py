@@ -33,6 +33,7 @@ class Case:
     sinks: bool = False
     mask: str = ""  # "bool" or "additive"
     mask_axes: str = "bhqk"  # those that do not broadcast
+    frozen_mask: bool = False
     dropout: float = 0.0
     lse_gradient: bool = False
     deterministic: bool = False
@@ -41,16 +42,19 @@ class Case:
     inference: bool = False
 
     @property
+    def trains_mask(self):
+        return self.mask == "additive" and not self.frozen_mask
+
+    @property
     def suits_hopper(self):
         unaligned = self.dim % 8 or (self.dim_v or 0) % 8 or self.layout in ("offset", "spaced")
         paging = not self.page or not (self.page % 8 or self.leftpad or unaligned)
-        plain = not (self.mask or self.dropout) and paging
-        return plain and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
+        return paging and max(self.dim, self.dim_v or 0) <= 256 and (self.scale is None or self.scale > 0)
 
     @property
     def suits_hopper_backward(self):
         wide = (self.mask or self.dropout) and max(self.dim, self.dim_v or 0) > 128
-        return not (self.unused_keys or self.leftpad or self.chunk or self.mask == "additive" or wide)
+        return not (self.unused_keys or self.leftpad or self.chunk or self.trains_mask or wide)
 
     def has_backward(self, backend):
         served = {"hopper": self.suits_hopper_backward, "triton": not self.chunk}.get(backend, True)
@@ -154,7 +158,7 @@ class Inputs:
                 table,
             )
         q, k, v = (LAYOUTS[case.layout](x).detach().requires_grad_() for x in (q, k, v))
-        self.leaves = {"q": q, "k": k, "v": v} | _leaves(sinks=self.sinks, mask=self.mask)
+        self.leaves = {"q": q, "k": k, "v": v} | _leaves(sinks=self.sinks, mask=self.mask if case.trains_mask else None)
         self.options = case.dropout, case.scale, case.causal, case.window, case.softcap, self.slopes, case.deterministic
         self.extras = {"s_aux": self.leaves.get("sinks"), "attn_mask": self.leaves.get("mask", self.mask)}
         problem = checks.describe(q, k, v, packing, *self.options, **self.extras, chunk=case.chunk)
@@ -185,7 +189,7 @@ class Inputs:
         q, k, v = (
             [x.to(dtype, copy=True).requires_grad_(backward) for x in parts] for parts in (self.q, self.k, self.v)
         )
-        shared = _leaves(sinks=self.sinks, mask=self.mask, dtype=dtype)
+        shared = _leaves(sinks=self.sinks, mask=self.mask if case.trains_mask else None, dtype=dtype)
         outs, lses, loss = [], [], 0
         for b, (len_q, len_k) in enumerate(case.lengths):
             mask = shared.get("mask", self.mask)

@@ -87,7 +87,7 @@ def compile_call(backend, architecture, dtype, case):
         out, lse = host.forward(problem)
         if problem.cache or not case.has_backward(backend):
             return
-        upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.mask == "additive", case.sinks)
+        upstream = Upstream(out, lse, out, lse if case.lse_gradient else None, case.trains_mask, case.sinks)
         if host.refusal(problem, upstream) is None:
             host.backward(problem, upstream)
 
