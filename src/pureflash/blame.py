@@ -69,11 +69,12 @@ def blame(
         positional = (name for name, x in parameters.items() if x.kind == x.POSITIONAL_OR_KEYWORD)
         for name, value in (*zip(positional, arguments, strict=False), *keywords.items()):
             if name in parameters and (wanted := _wanted(parameters[name], value, str(error))):
-                raise InputError(f"{name} is {described(value)}; it must be {wanted}") from error
+                raise InputError(f"{name} is {in_words(value)}; it must be {wanted}") from error
 
 
 def reword(error: InputError, names: Mapping[str, str]) -> None:
-    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+    """A word in quotes is a value that the caller gave."""
+    error.args = (re.sub(r"(?<!')\b\w+", lambda word: names.get(word[0], word[0]), str(error)),)
 
 
 def blaming(function: _Function) -> _Function:
@@ -89,7 +90,7 @@ def blaming(function: _Function) -> _Function:
     return typing.cast(_Function, functools.wraps(function)(call))
 
 
-def described(value: Any) -> str:
+def in_words(value: Any) -> str:
     if not isinstance(value, Tensor):
         return f"{value!r:.40}"
     if not is_dense(value):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .blame import described, is_dense
+from .blame import in_words, is_dense
 from .dispatch import forced
 from .errors import InputError
 from .ops import is_eager
@@ -99,7 +99,7 @@ def describe(
 
 def dense(name: str, x: Any, ranks: tuple[int, ...], axes: str) -> None:
     if not is_dense(x):
-        raise InputError(f"{name} must be a dense tensor {axes}, not {described(x)}")
+        raise InputError(f"{name} must be a dense tensor {axes}, not {in_words(x)}")
     if x.dim() not in ranks:
         raise InputError(f"{name} has shape {tuple(x.shape)}; it must be {axes}")
 

@@ -83,7 +83,7 @@ def scaled_dot_product_attention(
 def _is_lower_right(bias: Any, is_causal: bool, lengths: tuple[int, ...]) -> bool:
     """Otherwise PyTorch takes the bias for `is_causal`, and does not look at its lengths."""
     if is_causal:
-        raise InputError("attn_mask is a causal bias and is_causal is set; pass only one")
+        raise InputError("attn_mask is a CausalBias and is_causal is set; pass only one")
     if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
         return False
     if (bias.seq_len_q, bias.seq_len_kv) != lengths:

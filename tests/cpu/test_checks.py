@@ -89,7 +89,7 @@ def test_stacked_inputs():
 
 
 def test_a_mask_shorter_than_a_packed_sequence():
-    with pytest.raises(RuntimeError, match="attn_mask covers 2 x 3, but sequence 1 is 3 x 3"):
+    with pytest.raises(RuntimeError, match="attn_mask covers 2 by 3, but sequence 1 is 3 by 3"):
         pureflash.flash_attn_varlen_func(**PACKED, max_seqlen_q=3, max_seqlen_k=3, attn_mask=zeros(2, 3))
 
 

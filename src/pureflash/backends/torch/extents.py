@@ -90,7 +90,7 @@ def _reach_fault(problem: Problem, found: Extents, b: int, table: Tensor | None,
     if problem.mask is not None:
         rows, keys = problem.mask.shape[2:]
         if (rows != 1 and rows < len_q) or (keys != 1 and keys < len_k):
-            return f"attn_mask covers {rows} x {keys}, but sequence {b} is {len_q} x {len_k}"
+            return f"attn_mask covers {rows} by {keys}, but sequence {b} is {len_q} by {len_k}"
     if table is None:
         if problem.cache is not None and not 0 <= found.start_k[b] < count:
             return f"cache_batch_idx[{b}] is {found.start_k[b]}; the cache has rows 0 to {count - 1}"
