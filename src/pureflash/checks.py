@@ -327,4 +327,6 @@ def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int) -> Tensor:
     if not _broadcasts(mask, full, 4):
         wanted = full if q.dim() == 4 else f"({batch}, {q.shape[-2]}, max_seqlen_q, max_seqlen_k)"
         raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {wanted}")
+    if q.dim() == 3 and 0 in mask.shape[-2:] and q.numel() and k.numel():  # a kernel would have no cell to clamp to
+        raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must cover the longest sequence")
     return mask.view((*(1,) * (4 - mask.dim()), *mask.shape))

@@ -58,6 +58,11 @@ def test_dense(change, message):
         pureflash.flash_attn_func(**DENSE | change)
 
 
+def test_an_empty_mask_reaches_no_backend():
+    with pytest.raises(RuntimeError, match="must cover the longest sequence"):
+        pureflash.flash_attn_varlen_func(**PACKED, max_seqlen_q=3, max_seqlen_k=3, attn_mask=zeros(3, 0))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
