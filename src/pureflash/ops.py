@@ -82,7 +82,6 @@ _WRITES_CACHES = _schema(Problem, Cache).replace("Tensor k, Tensor v,", "Tensor(
 forward_op = _op("forward", f"({_schema(Problem)}) -> (Tensor, Tensor)", _forward, _fake_forward)
 kvcache_op = _op("kvcache", f"({_WRITES_CACHES}) -> (Tensor, Tensor)", _forward, _fake_forward)
 backward_op = _op("backward", f"({_schema(Problem, Upstream)}) -> Tensor[]", _backward, _fake_backward)
-torch.library.register_vmap(backward_op, transforms.in_turn(backward_op), lib=_library)
 probabilities_op = _op(
     "probabilities", f"(SymInt rows, SymInt keys, {_schema(Problem)}) -> Tensor", _probabilities, _fake_probabilities
 )
@@ -136,6 +135,7 @@ def _below_autograd(fields: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
 
 if _is_first_import:
     _library.impl("forward", _attend, "Autograd")
+    torch.library.register_vmap(backward_op, transforms.one_by_one(backward_op), lib=_library)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

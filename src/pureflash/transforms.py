@@ -14,7 +14,7 @@ def differentiating() -> bool:
     return any(layer.key().name in ("Grad", "Jvp") for layer in torch._C._functorch.get_interpreter_stack() or ())
 
 
-def in_turn(op: Callable[..., list[Tensor]]) -> Callable[..., tuple[list[Tensor], list[int]]]:
+def one_by_one(op: Callable[..., list[Tensor]]) -> Callable[..., tuple[list[Tensor], list[int]]]:
     """A `vmap` rule that calls the op for each entry. torch has its own only for a fixed number of results."""
 
     def rule(info: Any, axes: tuple[int | None, ...], *fields: Any) -> tuple[list[Tensor], list[int]]:
