@@ -20,7 +20,10 @@ def seeded(problem: Problem, generator: torch.Generator | None = None) -> Proble
     blank = problem.q.new_empty(2, dtype=torch.int64)
     if generator is not None or ops.is_eager(problem.q):
         return problem._replace(rng_state=blank.random_(ops.SEEDS, generator=generator))
-    if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+    if not torch.compiler.is_dynamo_compiling():
+        if torch._C._are_functorch_transforms_active():  # `vmap` has no `randomness` for a custom op
+            return problem._replace(rng_state=torch.randint(ops.SEEDS, (2,), device=blank.device))
+    elif torch.is_grad_enabled():
         # With no memory budget, torch.compile runs even random ops again in the backward pass. Only for checkpointed
         # ones does it restore the generator first.
         return replaced(problem, rng_state=checkpoint(ops.seeds_op, blank, use_reentrant=False))

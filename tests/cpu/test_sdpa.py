@@ -227,3 +227,13 @@ def test_torch_func_raises_for_the_derivatives_that_there_are_not():
         torch.func.grad(lambda x: torch.func.grad(loss)(x, x, x).sum())(x)
     with pytest.raises(NotImplementedError, match="jvp"):
         torch.func.jvp(loss, (x, x, x), (x, x, x))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_dropout_follows_the_randomness_of_vmap(randomness):
+    x, attention = torch.randn(2, 20, 8), pureflash.scaled_dot_product_attention
+    first, second = torch.vmap(lambda v: attention(x, x, v, dropout_p=0.5), randomness=randomness)(
+        x.expand(2, 2, 20, 8)
+    )
+    assert torch.equal(first, second) == (randomness == "same")
