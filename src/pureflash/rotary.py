@@ -6,7 +6,7 @@ from torch import Tensor
 from . import checks
 from .blame import blaming
 from .errors import InputError
-from .problem import MAX_ROWS, Problem
+from .problem import MAX_ROWS
 
 _QKV, _KV = "(B, S, 3, H, D), or (B, S, H + 2 Hk, D) with num_heads_q", "(B, S, 2, H, D)"
 
@@ -63,15 +63,6 @@ def turned(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: 
     rows, wide = positions.clamp(0, cos.shape[0] - 1), torch.promote_types(x.dtype, torch.float32)
     cos, sin = torch.where(inside, cos[rows], 1).to(wide), torch.where(inside, sin[rows], 0).to(wide)
     return _by_angles(x, cos, sin, interleaved).to(x.dtype)
-
-
-def turned_queries(problem: Problem) -> Tensor:
-    """The queries of a call on a KV cache."""
-    cache, q = problem.cache, problem.q
-    if cache is None or cache.rotary_cos is None or cache.rotary_sin is None or problem.seqused_k is None:
-        return q
-    positions = problem.seqused_k[:, None] + cache.rotary_step * torch.arange(q.shape[1], device=q.device)
-    return turned(q, cache.rotary_cos, cache.rotary_sin, positions, cache.rotary_interleaved)
 
 
 @blaming
