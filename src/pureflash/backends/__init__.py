@@ -10,7 +10,7 @@ NAMES = ("hopper", "triton", "torch")  # fastest first
 
 
 class Backend(Protocol):
-    """What each backend's package exports. It is never given an empty q or k."""
+    """What each backend's package exports. Only `torch` is given an empty q or k."""
 
     def refusal(self, problem: Problem, upstream: Upstream | None) -> str | None:
         """Why it does not take this call (the backward pass, if `upstream` is given), or None if it does."""
