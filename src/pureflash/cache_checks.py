@@ -85,7 +85,6 @@ def describe(given: Tensors, settings: Settings) -> Problem:
         # Without a window the queries have no order, so they all turn alike.
         int(problem.window_left >= 0 or problem.window_right >= 0 or problem.chunk > 0),
         splits,
-        q.shape[1] if packing is None else _longest(settings.max_seqlen_q, q.shape[0], batch),
         _shared_prefix(settings, problem, table, room),
         False,
     )
@@ -98,7 +97,8 @@ def describe(given: Tensors, settings: Settings) -> Problem:
             raise InputError(f"cache_seqlens is {lengths} and {appended} keys are new; the cache holds 0 to {room}")
         lengths = q.new_full((batch,), lengths, dtype=torch.int32)
     lengths = checks.per_sequence("cache_seqlens", lengths, batch, q)
-    return replaced(problem, seqused_k=lengths, leftpad_k=leftpad, block_table=table, cache=cache)
+    longest = 0 if packing is None else _longest(settings.max_seqlen_q, q.shape[0], batch)
+    return replaced(problem, max_seqlen_q=longest, seqused_k=lengths, leftpad_k=leftpad, block_table=table, cache=cache)
 
 
 def _autocast(given: Tensors) -> tuple[Any, ...]:

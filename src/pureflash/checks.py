@@ -27,6 +27,7 @@ class Packing(NamedTuple):
     seqused_k: Tensor | None = None
     leftpad_k: Tensor | None = None
     block_table: Tensor | None = None
+    maxima: tuple[Any, Any] = 0, 0  # max_seqlen_q and max_seqlen_k
 
 
 def describe(
@@ -91,6 +92,7 @@ def describe(
         min(count("attention_chunk", chunk), MAX_ROWS) if chunk else 0,
         softcap,
         dropout_p,
+        *((0, 0) if packing is None else (_hint(packing.maxima[0]), _hint(packing.maxima[1]))),
         bool(deterministic),
         bool(anchored),
         forced.backend,
@@ -247,8 +249,13 @@ def _whole(side: Any) -> Any:
     return side if isinstance(side, torch.SymInt) else side.__index__()
 
 
+def _hint(length: Any) -> Any:
+    """Reading a tensor might stall the GPU."""
+    return length if isinstance(length, (int, torch.SymInt)) and type(length) is not bool else 0
+
+
 def _indices(packing: Packing, q: Tensor, cached: bool) -> tuple[Any, Any, Any, Any, Any]:
-    cu_q, cu_k, seqused, leftpad, table = packing
+    cu_q, cu_k, seqused, leftpad, table, _ = packing
     tensor("cu_seqlens_q", cu_q, (torch.int32,), q.device)
     if cu_q.dim() != 1 or cu_q.shape[0] == 0:
         raise InputError(f"cu_seqlens_q has shape {tuple(cu_q.shape)}; it must be (batch + 1,), offsets from 0")

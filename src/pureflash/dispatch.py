@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .backends import NAMES, Backend, devices
 from .errors import BackendError, BuildError, FallbackWarning, InputError
-from .problem import Gradients, Problem, Upstream
+from .problem import Gradients, Problem, Upstream, varies
 
 Ranking = dict[str, str | None]  # every backend, fastest first, with the reason if it is not to be asked
 
@@ -150,7 +150,8 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
             return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
         if problem.is_short:
             return ranking | {"hopper": "it would pad many short sequences to whole tiles"}
-        if _has_bias_for_each_row(problem) and (upstream is None or problem.q.shape[-1] <= 64):
+        is_bias = problem.mask is not None and problem.mask.dtype != torch.bool and varies(problem.mask)[2]
+        if is_bias and (upstream is None or problem.q.shape[-1] <= 64):
             return ranking | {"hopper": "the triton backend reads an additive mask of many rows faster"}
     elif not devices.is_hopper(device):
         from .backends.torch import is_one_fused_call
@@ -158,11 +159,6 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
         if is_one_fused_call(problem, upstream):
             return ranking | {"triton": "its tiles were never timed on this GPU, and PyTorch has a kernel for the call"}
     return ranking
-
-
-def _has_bias_for_each_row(problem: Problem) -> bool:
-    mask = problem.mask
-    return mask is not None and mask.dtype != torch.bool and mask.shape[2] > 1 and mask.stride(2) != 0
 
 
 def _is_wide_and_dense(problem: Problem) -> bool:

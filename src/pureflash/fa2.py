@@ -126,12 +126,13 @@ def flash_attn_varlen_func(
     """`flash_attn_func` on sequences packed into q (Tq, H, D), k (Tk, Hk, D) and v (Tk, Hk, Dv). The lse is (H, Tq).
 
     Sequence b has the rows from `cu_seqlens[b]` up to `cu_seqlens[b + 1]`; other rows give zeros. With `block_table`
-    (B, pages), k and v are (N, page size, Hk, D), and there is no backward pass. The maxima only size S_dmask.
+    (B, pages), k and v are (N, page size, Hk, D), and there is no backward pass. The maxima size S_dmask, and
+    otherwise steer only speed.
     """
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, block_table=block_table)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, block_table=block_table, maxima=(max_seqlen_q, max_seqlen_k))
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
     problem = describe(q, k, v, packing, *options, anchored=fast_softmax)
-    return _attend(problem, return_attn_probs, return_lse, (max_seqlen_q, max_seqlen_k))
+    return _attend(problem, return_attn_probs, return_lse, packing.maxima)
 
 
 @repeated(differentiable=True)
@@ -154,9 +155,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on qkv (T, 3, H, D)."""
     q, k, v = unstacked("qkv", qkv, 4, 3)
-    packing = Packing(cu_seqlens, cu_seqlens)
+    packing = Packing(cu_seqlens, cu_seqlens, maxima=(max_seqlen, max_seqlen))
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
-    return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, (max_seqlen, max_seqlen))
+    return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, packing.maxima)
 
 
 @repeated(differentiable=True)
@@ -182,9 +183,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` on q and kv (Tk, 2, Hk, D)."""
     k, v = unstacked("kv", kv, 4, 2)
-    packing = Packing(cu_seqlens_q, cu_seqlens_k)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, maxima=(max_seqlen_q, max_seqlen_k))
     options = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, s_aux, attn_mask
-    return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, (max_seqlen_q, max_seqlen_k))
+    return _attend(describe(q, k, v, packing, *options), return_attn_probs, return_lse, packing.maxima)
 
 
 def _attend(

@@ -130,7 +130,7 @@ def flash_attn_varlen_func(
     """
     if qv is not None:
         raise InputError(_NO_QV)
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_k)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_k, maxima=(max_seqlen_q, max_seqlen_k))
     options = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, s_aux, None, False
     problem = describe(q, k, v, packing, *options, attention_chunk, (q_descale, k_descale, v_descale))
     results = ops.attend(problem if seqused_q is None else _with_used_queries(problem, seqused_q))

@@ -14,17 +14,23 @@ MAX_ROWS = 2**29
 # A call counts as decoding with at most so many queries for a key head, and at least so many keys.
 DECODING_ROWS, DECODING_KEYS = 64, 512
 NARROW_PREFIX_ROWS = 16  # up to so many for a key head, the decode kernel is fastest on a shared prefix too
+SHORT = 64  # rows of a sequence, on average
 MANY_SHORT = 1024  # heads of all sequences, from which kernels for short ones are worth compiling
 DROPOUT_BITS = 0b111001  # in which the positions differ that one thread has of a tensor core's result
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
 
-def is_dense_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> bool:
+def is_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> bool:
     return len_k >= DECODING_KEYS and len_q * heads <= DECODING_ROWS * key_heads
 
 
 def is_short(length: int, sequences: int, heads: int, dim: int) -> bool:
-    return sequences * heads >= MANY_SHORT and dim <= 128 and length <= (64 if dim <= 64 else 32)
+    return sequences * heads >= MANY_SHORT and dim <= 128 and length <= (SHORT if dim <= 64 else SHORT // 2)
+
+
+def varies(x: Tensor) -> tuple[bool, ...]:
+    """Along which axes it does not just repeat its elements."""
+    return tuple(size > 1 and stride != 0 for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 class Cache(NamedTuple):
@@ -40,7 +46,6 @@ class Cache(NamedTuple):
     rotary_interleaved: bool
     rotary_step: int  # query i turns by the first new key's position + rotary_step * i
     num_splits: int  # 0 is automatic
-    max_seqlen_q: int  # steers only speed
     shared_prefix: int  # so many leading keys, in whole pages, are probably the same in all sequences
     is_prefix: bool  # this is the call over those keys, of all sequences' queries as one
 
@@ -73,6 +78,8 @@ class Problem(NamedTuple):
     chunk: int  # if not 0, a query sees only the keys in its own stretch of so many positions
     softcap: float
     dropout_p: float
+    max_seqlen_q: int  # of packed sequences, as the caller says, or 0. These two steer only speed
+    max_seqlen_k: int
     deterministic: bool
     anchored: bool  # the softmax may keep an early maximum in place of the true one
     backend: str  # the forced one, or ""
@@ -97,12 +104,19 @@ class Problem(NamedTuple):
         return self.q.shape[0] if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0] - 1
 
     @property
+    def longest(self) -> tuple[int, int]:
+        """The most queries and keys of a sequence, or 0 where the host does not know."""
+        if self.cu_seqlens_q is None:
+            return self.q.shape[1], self.k.shape[1]
+        return (self.max_seqlen_q, self.max_seqlen_k) if self.batch() else (0, 0)
+
+    @property
     def is_decoding(self) -> bool:
         """Whether a few queries read many keys, so that the time goes into reading."""
-        q, k = self.q.shape, self.k.shape
+        len_q, len_k = self.longest
         if self.cache is None:
-            return len(q) == 4 and not self.dropout_p and is_dense_decoding(q[1], k[1], q[2], k[2])
-        return self.rows_per_key_head <= 4 * DECODING_ROWS or self.cache.max_seqlen_q <= 8 or self.cache.is_prefix
+            return not self.dropout_p and len_q > 0 and is_decoding(len_q, len_k, self.q.shape[-2], self.k.shape[-2])
+        return self.rows_per_key_head <= 4 * DECODING_ROWS or len_q <= 8 or self.cache.is_prefix
 
     @property
     def mean_length(self) -> int:
@@ -114,7 +128,8 @@ class Problem(NamedTuple):
     def is_short(self) -> bool:
         """Whether there are many sequences that would fill only a corner of a usual tile."""
         widest, unpaged = max(self.q.shape[-1], self.v.shape[-1]), self.cache is None and self.block_table is None
-        return unpaged and is_short(self.mean_length, self.batch(), self.q.shape[-2], widest)
+        even = all(0 < length <= 2 * SHORT for length in self.longest)
+        return unpaged and even and is_short(self.mean_length, self.batch(), self.q.shape[-2], widest)
 
     @property
     def is_wide_prefix(self) -> bool:
@@ -123,9 +138,8 @@ class Problem(NamedTuple):
 
     @property
     def rows_per_key_head(self) -> int:
-        """Of one sequence, dense or on a cache."""
-        len_q = self.q.shape[1] if self.cache is None else self.cache.max_seqlen_q
-        return len_q * self.q.shape[-2] // self.k.shape[-2]
+        """Of the longest sequence."""
+        return self.longest[0] * self.q.shape[-2] // self.k.shape[-2]
 
     @property
     def dropout_threshold(self) -> int:
@@ -142,7 +156,7 @@ class Problem(NamedTuple):
         assert self.cache is not None and self.block_table is not None
         table = self.block_table[:1, : self.cache.shared_prefix // self.k.shape[1]]
         k_descale, v_descale = (None if x is None else x[:1] for x in (self.k_descale, self.v_descale))
-        cache = self.cache.without_new()._replace(max_seqlen_q=q.shape[1], shared_prefix=0, is_prefix=True)
+        cache = self.cache.without_new()._replace(shared_prefix=0, is_prefix=True)
         keys = self._replace(seqused_k=None, block_table=table, k_descale=k_descale, v_descale=v_descale, cache=cache)
         return keys._replace(q=q, sinks=None, window_right=-1)
 

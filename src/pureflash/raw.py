@@ -69,10 +69,10 @@ def varlen_fwd(
     gen: torch.Generator | None = None,
 ) -> Results:
     """Attention over packed sequences. Returns (out, lse, S_dmask, rng_state)."""
-    packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, (max_seqlen_q, max_seqlen_k))
     window = (window_size_left, window_size_right)
     problem = describe(q, k, v, packing, p_dropout, softmax_scale, is_causal, window, softcap, alibi_slopes)
-    out, lse, s_dmask, rng_state = _forward(problem, out, (max_seqlen_q, max_seqlen_k) if return_softmax else None, gen)
+    out, lse, s_dmask, rng_state = _forward(problem, out, packing.maxima if return_softmax else None, gen)
     if zero_tensors:  # rows outside every sequence are always 0 in `out`
         rows = torch.arange(q.shape[0], device=q.device)
         lse = lse.masked_fill((rows < cu_seqlens_q[0]) | (rows >= cu_seqlens_q[-1]), -math.inf)
@@ -135,7 +135,8 @@ def varlen_bwd(
     rng_state: Tensor | None = None,
 ) -> Results:
     """The gradients of `varlen_fwd`, as `bwd`. Unused rows are zero with or without `zero_tensors`."""
-    packing, window = Packing(cu_seqlens_q, cu_seqlens_k), (window_size_left, window_size_right)
+    packing = Packing(cu_seqlens_q, cu_seqlens_k, maxima=(max_seqlen_q, max_seqlen_k))
+    window = (window_size_left, window_size_right)
     problem = describe(
         q, k, v, packing, p_dropout, softmax_scale, is_causal, window, softcap, alibi_slopes, deterministic
     )

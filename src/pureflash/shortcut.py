@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import dispatch, ops, replay
 from .checks import describe
-from .problem import FP8, MAX_ROWS, is_dense_decoding, is_short
+from .problem import FP8, MAX_ROWS, is_decoding, is_short
 
 # A backend's launch for dense (q, k, v, q's shape, k's and v's) of any lengths; None for tensors that it cannot read.
 Route = Callable[[Tensor, Tensor, Tensor, Sequence[int], Sequence[int]], tuple[Tensor, Tensor] | None]
@@ -42,7 +42,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, Any, Any]) -> tu
         return None
     if not (batch == batch_k > 0 and 0 < len_q <= MAX_ROWS and 0 < len_k <= MAX_ROWS and v.shape == k_shape):
         return None
-    if is_dense_decoding(len_q, len_k, heads, key_heads) or is_short(max(len_q, len_k), batch, heads, dim):
+    if is_decoding(len_q, len_k, heads, key_heads) or is_short(max(len_q, len_k), batch, heads, dim):
         return None
     if dispatch.recorders:
         return None

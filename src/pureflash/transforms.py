@@ -8,9 +8,11 @@ from torch import Tensor
 
 
 def differentiating() -> bool:
-    """Whether `grad`, `vjp` or `jvp` transforms this call. `jvp` would take the bare op for a constant."""
+    """Whether `grad`, `vjp` or forward mode transforms this call. The last would take the bare op for a constant."""
     if torch.compiler.is_dynamo_compiling():
         return False
+    if torch.autograd.forward_ad._current_level >= 0:
+        return True
     return any(layer.key().name in ("Grad", "Jvp") for layer in torch._C._functorch.get_interpreter_stack() or ())
 
 

@@ -31,6 +31,7 @@ CALLS = [
     ("bfloat16", dense(9, 9, dim=256, **MASKED)),
     ("float32", dense(9, 9, dim=128, mask="bool")),
     ("float32", dense(9, 9, dim=512)),
+    ("float32", NAMED["everything"]),
     ("float16", dense(60, 60, batch=256, key_heads=4, mask="additive")),
     ("bfloat16", CacheCase(dim=128, page=16, rotary=64, sinks=True)),
     ("float16", CacheCase(dim=256, queries=20, shuffled_rows=True, leftpad=True, softcap=9.0, alibi=True)),
@@ -91,4 +92,5 @@ def test_portable_kernels_fit(version, architecture, pytestconfig):
     # Stepping through the calls like this gives every pair of Triton, architecture and call.
     first = list(TRITONS).index(version) + list(SHARED_MEMORY).index(architecture)
     calls = CALLS + MORE_CALLS if pytestconfig.getoption("full_matrix") else CALLS[first % len(TRITONS) :: len(TRITONS)]
-    compile_calls(version, [("triton", architecture, *call) for call in calls])
+    records = compile_calls(version, [("triton", architecture, *call) for call in calls])
+    assert [record for record in records if record.get("unset")] == []

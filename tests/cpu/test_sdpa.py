@@ -227,6 +227,8 @@ def test_torch_func_raises_for_the_derivatives_that_there_are_not():
         torch.func.grad(lambda x: torch.func.grad(loss)(x, x, x).sum())(x)
     with pytest.raises(NotImplementedError, match="jvp"):
         torch.func.jvp(loss, (x, x, x), (x, x, x))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        loss(torch.autograd.forward_ad.make_dual(x, x), x, x)
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")

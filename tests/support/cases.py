@@ -156,6 +156,7 @@ class Inputs:
                 ends if case.unused_keys else None,
                 torch.full_like(ends, case.leftpad) if case.leftpad else None,
                 table,
+                self.longest,
             )
         q, k, v = (LAYOUTS[case.layout](x).detach().requires_grad_() for x in (q, k, v))
         self.leaves = {"q": q, "k": k, "v": v} | _leaves(sinks=self.sinks, mask=self.mask if case.trains_mask else None)

@@ -1,26 +1,33 @@
 """Finds tensor-core instructions that some path reaches with no shared-memory descriptor in their registers.
 
-ptxas can reuse a descriptor that only another loop worked out. This follows the descriptors' upper words, which are
-constants, through the uniform registers of a kernel's machine code.
+ptxas can use a descriptor before it is worked out: one that two loops share, or the address of memory that holds tiles
+of two widths in turn. This follows the descriptors' upper words, which are constants added to zero, through the uniform
+registers of a kernel's machine code.
 """
 
 import re
 
-UPPER_WORD = re.compile(r"-?0x[48][0-9a-f]{7}\b")
+UPPER_WORD = re.compile(r"(0x[48c]0000|-?0x[37]ffff)[0-9a-f]{3}\b")
 
 
 def _after(operation, operands, known):
-    """The registers that hold an upper word after an instruction. A copy from a thread's register is trusted."""
+    """The registers that hold an upper word, or as ~number a zero, after an instruction."""
     numbers = [int(n) for n in re.findall(r"\bUR(\d+)", operands)]
     if not operands.startswith("UR") or operands.startswith("URZ"):
         return known
     target, sources = numbers[0], numbers[1:]
+    written = {target, target + (".64" in operation or ".WIDE" in operation)}
+    rest = known - written - {~n for n in written}
     if operation == "UIADD3.64":
-        return known - {target, target + 1} | ({target + 1} if any(n + 1 in known for n in sources) else set())
-    copies = operation.startswith(("UMOV", "UIADD3", "USEL", "ULOP3"))
-    if operation.startswith("R2UR") or (copies and (UPPER_WORD.search(operands) or known.intersection(sources))):
-        return known | {target}
-    return known - {target, target + (".64" in operation or ".WIDE" in operation)}
+        return rest | ({target + 1} if any(n + 1 in known for n in sources) else set())
+    if operation.startswith("R2UR"):  # a copy from a thread's register is trusted
+        return rest | {target}
+    if not operation.startswith(("UMOV", "UIADD3", "USEL", "ULOP3")):
+        return rest
+    from_zero = all(~n in known for n in sources)
+    if from_zero if UPPER_WORD.search(operands) else known.intersection(sources):
+        return rest | {target}
+    return rest | {~target} if from_zero and not re.search("0x0*[1-9a-f]", operands) else rest
 
 
 def unset_descriptors(sass):

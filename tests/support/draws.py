@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from pureflash.problem import DECODING_KEYS, DECODING_ROWS, is_dense_decoding
+from pureflash.problem import DECODING_KEYS, DECODING_ROWS, is_decoding
 
 from .cache_cases import CacheCase
 from .cases import LAYOUTS, Case
@@ -148,7 +148,7 @@ def _case(family, draw):
         lengths = [(draw.randint(1, DECODING_ROWS // group), DECODING_KEYS + _length(draw, 4 * most))] * batch
     elif form == "dense":
         len_q, len_k = lengths[0]
-        lengths = [(len_q, DECODING_KEYS - 1 if is_dense_decoding(len_q, len_k, group, 1) else len_k)] * batch
+        lengths = [(len_q, DECODING_KEYS - 1 if is_decoding(len_q, len_k, group, 1) else len_k)] * batch
     else:
         options |= {
             "packed": True,

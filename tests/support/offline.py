@@ -52,7 +52,7 @@ def machine_code(compiled):
         cubin.write(compiled.kernel)
         cubin.flush()
         tool = pathlib.Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-        flags = ["-res-usage", *["-sass"] * compiled.name.startswith("hopper")]
+        flags = ["-res-usage", *["-sass"] * (compiled.metadata.target.arch == 90)]
         text = subprocess.run([tool, *flags, cubin.name], capture_output=True, text=True).stdout
     stack = re.search(r"STACK:(\d+)", text)  # an older cuobjdump cannot read the newest GPUs' code
     serialised = text.count("WARPGROUP.DEPBAR") >= text.count("HGMMA") > 0

@@ -98,7 +98,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
         operands = k_source, q_source, dout_source, v_source, terms_source, describe(dq), dout_source, *sums, buffers
         _launch(operands, shape, batch, how, _variant(*widths, packed, True, *kinds))
     if parts > 1:
-        dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2) for x in (dk, dv))
+        dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2, dtype=x.dtype) for x in (dk, dv))
     return portable.gradients(problem, upstream, (dq, dk, dv), None, rows)
 
 

@@ -2,7 +2,7 @@
 
 Triton would specialise a kernel on the values that it first sees (a length of 1, a multiple of 16, an aligned pointer).
 Here it sees stand-ins, so the compiled code assumes only what the `Variant` and the arguments' annotations say.
-This is the one module that relies on Triton's internals.
+Only this module and `compat` rely on Triton's internals.
 """
 
 import dataclasses
@@ -141,7 +141,7 @@ def _stand_in(value: Any, annotation: Any = None) -> Any:
     if _allows(annotation, Bytes):
         return _Pointer(torch.uint8, 16)
     if isinstance(value, int):
-        return 2**40 + 1 if Wide in (annotation, *get_args(annotation)) else 3
+        return 2**40 + 1 if _allows(annotation, Wide) else 3
     return value
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import Problem, varies
 from .dropout import Dropout, dropout_of
 from .launch import Wide
 from .operands import VECTOR, aligned
@@ -49,7 +49,7 @@ def alterations(problem: Problem) -> Alterations:
     if (x := problem.alibi_slopes) is not None:
         slopes = Scores(x, Wide(x.stride(0)), Wide(x.stride(1)), None, None, 0, 0)
     if (x := problem.mask) is not None:
-        x = x.as_strided([size if stride else 1 for size, stride in zip(x.shape, x.stride(), strict=True)], x.stride())
+        x = x.as_strided([size if own else 1 for size, own in zip(x.shape, varies(x), strict=True)], x.stride())
         mask = broadcast(aligned(x), True) if _in_vectors(problem, x) else broadcast(x)
     return Alterations(problem.scale, problem.softcap or None, slopes, mask, dropout_of(problem))
 
@@ -57,18 +57,13 @@ def alterations(problem: Problem) -> Alterations:
 def signature(problem: Problem) -> tuple[object, ...]:
     """Tells apart the calls whose `alterations` differ in type, or in which fields are absent."""
     mask = problem.mask
-    of_mask = () if mask is None else (mask.dtype, *extents(mask), _in_vectors(problem, mask))
+    of_mask = () if mask is None else (mask.dtype, *varies(mask)[1:3], _in_vectors(problem, mask))
     return problem.softcap > 0, problem.rng_state is None, problem.alibi_slopes is None, *of_mask
-
-
-def extents(x: Tensor) -> tuple[bool, ...]:
-    """Whether it has its own elements along the heads, the rows and the keys."""
-    return tuple(size > 1 and stride != 0 for size, stride in zip(x.shape[1:], x.stride()[1:], strict=True))
 
 
 def _in_vectors(problem: Problem, mask: Tensor) -> bool:
     """Read one by one, a mask takes several times as long as the rest. That is worth a copy, except in decoding."""
-    return extents(mask)[2] and not problem.is_decoding
+    return varies(mask)[3] and not problem.is_decoding
 
 
 @triton.jit

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...problem import varies
 from .fp8 import indexable
 from .pieces import Piece, as_slice
 
@@ -92,10 +93,6 @@ def of_scores(piece: Piece, x: Tensor) -> tuple[slice | Tensor, ...]:
     """The index into a tensor that broadcasts to (B, H, Sq, Sk). Along an axis that repeats, it takes one entry."""
     axes = zip(varies(x), (piece.sequences, piece.heads, piece.rows, piece.keys), strict=False)
     return tuple(as_index(part) if varying else slice(1) for varying, part in axes)
-
-
-def varies(x: Tensor) -> list[bool]:
-    return [size > 1 and stride != 0 for size, stride in zip(x.shape, x.stride(), strict=True)]
 
 
 def as_index(part: range | Tensor) -> slice | Tensor:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ...problem import DROPOUT_BITS
+from ...problem import DROPOUT_BITS, varies
 from . import places
 from .pieces import Piece, as_slice
 
@@ -62,8 +62,8 @@ def bias(piece: Piece, dtype: torch.dtype) -> Tensor:
 def bias_shape(piece: Piece) -> tuple[int, int, int, int]:
     """(sequences, heads, rows, keys), with 1 for each of the first three along which nothing changes."""
     mask, slopes = piece.problem.mask, piece.problem.alibi_slopes
-    by_mask = [False] * 3 if mask is None else places.varies(mask)
-    by_slopes = [False] * 2 if slopes is None else places.varies(slopes)
+    by_mask = (False,) * 3 if mask is None else varies(mask)
+    by_slopes = (False,) * 2 if slopes is None else varies(slopes)
     return (
         len(piece.members) if by_mask[0] or by_slopes[0] or piece.run.filler is not None else 1,
         len(piece.heads) if by_mask[1] or by_slopes[1] else 1,

@@ -192,7 +192,8 @@ def variant_of(
 ) -> Variant:
     """`optional` is the kernel's tensors beside the call's that may be absent or have another type."""
     dims = problem.q.shape[-1], problem.v.shape[-1]
-    block_d, block_dv = block_dim(dims[0], 32), block_dim(dims[1], 32)
+    # ptxas can miscompile shared memory that holds a tile of 32 channels and then a wider one.
+    block_d, block_dv = (block_dim(dim, 32 if max(dims) <= 32 else 64) for dim in dims)
     page = 0 if problem.block_table is None else problem.k.shape[1]
     indices = None if problem.cache is None else problem.cache.cache_batch_idx
     tensors: tuple[Any, ...] = (

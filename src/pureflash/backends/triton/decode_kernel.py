@@ -1,4 +1,4 @@
-"""The decode kernel: append, rotary and attention in one launch.
+"""The decode kernel: append, rotary and attention. The merge kernel follows it.
 
 The query heads and tokens that share a key head are the rows of one tile, so the cache is read once. The keys are
 shared out among workers by the lengths on the device. A sequence's new keys count as its last block. They are attended

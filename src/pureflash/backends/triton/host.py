@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...problem import FP8, Gradients, Problem, Upstream
+from ...problem import FP8, Gradients, Problem, Upstream, varies
 from ..devices import gpu, has_fp8, interpreting
 from ..shared.launch import Kernel
 from ..shared.operands import aligned, trimmed
-from ..shared.scores import ABSENT, broadcast, extents
+from ..shared.scores import ABSENT, broadcast
 from ..shared.sequences import count_tiles
 from . import cache, tiles
 from .arguments import Strided, call_of, strided, variant_of
@@ -61,8 +61,8 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
 
     # Short sequences are bound by memory, so where one block has all of a head's scores they are read only once.
     dense = problem.cu_seqlens_q is None and call.heads == call.key_heads
-    at_once = dense and problem.is_short and problem.mean_length <= sizes.dq.block_m and problem.q.element_size() == 2
-    extra = at_once, *(() if dmask is None else extents(dmask))
+    at_once = dense and problem.is_short and problem.q.element_size() == 2
+    extra = at_once, *(() if dmask is None else varies(dmask)[1:3])
     variant = variant_of(problem, sizes.dq, rows.dlse, dmask, extra=extra, fusion=False)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)
     results = _strided(dq, dk, dv) if at_once else _strided(dq, None, None)

@@ -38,7 +38,7 @@ def _merge(note, worker, call, results, teams, workspace, CHANNELS: tl.constexpr
     stop_row = tl.minimum(stop_row_of(call, sequence, teams), first_row + workspace.rows)
     PIECES: tl.constexpr = C.block_dv // CHANNELS
     first = tl.program_id(0) % HELPERS * (note.parts - 1) + note.part - 1
-    for job in tl.range(first, (stop_row - first_row) * PIECES, HELPERS * (note.parts - 1), num_stages=1):
+    for job in tl.range(first, (stop_row - first_row) * PIECES, (note.parts - 1) * HELPERS, num_stages=1):
         rows, channel = rows_of(call, key_head, first_row + job // PIECES, stop_row, 1), job % PIECES * CHANNELS
         row = rows.numbers - first_row
         out, lse = partials.merged(records, note.parts, row, channel, C.block_dv, CHANNELS, FLOATS // CHANNELS)

@@ -67,13 +67,13 @@ def store(records, part, out, lse):
 
 
 @triton.jit
-def merged(records, parts, rows, channel, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr):
+def merged(records, parts, row, channel, WIDTH: tl.constexpr, CHANNELS: tl.constexpr, PARTS: tl.constexpr):
     """(CHANNELS of out from `channel` on, lse) of one row over all parts, which are read PARTS at a time."""
     top = tl.full([1], -float("inf"), tl.float32)
     total, acc = tl.zeros_like(top), tl.zeros([1, CHANNELS], tl.float32)
     for first in tl.range(0, parts, PARTS, num_stages=1):
         some = first + tl.arange(0, PARTS)[:, None]
-        starts = _row_starts(records, some, rows[None, :], WIDTH)
+        starts = _row_starts(records, some, row[None, :], WIDTH)
         out = tl.load(starts + (channel + tl.arange(0, CHANNELS)[None, :]), some < parts, 0.0)
         lse = tl.load(starts + WIDTH, some < parts, -float("inf"))
         new_top = tl.maximum(top, tl.max(lse, 0))
