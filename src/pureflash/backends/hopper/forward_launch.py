@@ -12,7 +12,7 @@ from torch import Tensor
 from ... import replay, shortcut
 from ...problem import Problem
 from ..devices import gpu
-from ..shared.compat import ALTERED_SCORES_SPILL, FRUGAL
+from ..shared.compat import FRUGAL
 from ..shared.launch import Bytes, Kernel, Wide
 from ..shared.operands import Described, aligned, block_dim, described, empty, fits, trimmed
 from ..shared.scores import signature
@@ -72,8 +72,7 @@ def _variant(
     block_d, block_dv = block_dim(dim, 64), block_dim(dim_v, 64)
     wide = max(block_d, block_dv) > 128
     overlap = scale_first or wide  # three warpgroups have no registers for these
-    crowded = wide or (scale_first and block_dv == 128 and ALTERED_SCORES_SPILL)
-    groups, block_n = 2 if overlap else 3, 64 if crowded else 128
+    groups, block_n = 2 if overlap else 3, 64 if wide else 128
     block_d = block_d if overlap else max(block_d, block_dv)  # the output leaves through the queries' slot
     q_slots = groups if wide else 2 * groups
     room = _TILE_BYTES - 128 * (q_slots * block_d + overlap * block_dv)

@@ -12,7 +12,6 @@ CAN_STOP_HOISTING = tl.constexpr(RELEASE >= (3, 5))  # by `disable_licm`
 CAN_SPLIT_FLOAT32 = RELEASE >= (3, 6)  # for a product, into three bfloat16 numbers
 # The option with which each release's ptxas fits three warpgroups in their registers.
 FRUGAL = f"--register-usage-level={8 if RELEASE == (3, 8) else 3}"
-ALTERED_SCORES_SPILL = RELEASE >= (3, 9)  # with 128 keys a block, beside 128 channels of output
 
 
 @triton.jit

@@ -37,12 +37,13 @@ def _merge(note, worker, call, results, teams, workspace, CHANNELS: tl.constexpr
     sequence = sequence_at(call.batch, note.sequence)
     stop_row = tl.minimum(stop_row_of(call, sequence, teams), first_row + workspace.rows)
     PIECES: tl.constexpr = C.block_dv // CHANNELS
-    first = tl.program_id(0) % HELPERS * (note.parts - 1) + note.part - 1
-    for job in tl.range(first, (stop_row - first_row) * PIECES, (note.parts - 1) * HELPERS, num_stages=1):
+    job = tl.program_id(0) % HELPERS * (note.parts - 1) + note.part - 1
+    while job < (stop_row - first_row) * PIECES:
         rows, channel = rows_of(call, key_head, first_row + job // PIECES, stop_row, 1), job % PIECES * CHANNELS
         row = rows.numbers - first_row
         out, lse = partials.merged(records, note.parts, row, channel, C.block_dv, CHANNELS, FLOATS // CHANNELS)
         finish(out, lse, rows, call, sequence, results, channel)
+        job += (note.parts - 1) * HELPERS
 
 
 @triton.jit
