@@ -71,7 +71,7 @@ def decode(problem: Problem) -> tuple[Tensor, Tensor]:
     helpers = programs * HELPERS.value if teams.workers > 1 else 0  # even with none it is compiled, for later batches
     DECODE.launch(q.device, programs, (call, new, *shared), variant)
     MERGE.launch(q.device, helpers, (heads, *shared), merging)
-    return trimmed(out, problem.v.shape[3]), lse
+    return trimmed(out, problem.v.shape[-1]), lse
 
 
 def _shared(problem: Problem, length: int) -> tuple[Problem, Prefix]:
