@@ -1,4 +1,4 @@
-"""Measures what `pureflash bench` does not: compile time, host time, extra memory and error. Needs an H100."""
+"""Measures what `pureflash bench` does not: compile time, host time, memory, growth and error. Needs an H100."""
 
 import itertools
 import os
@@ -86,6 +86,54 @@ def extra_memory():
         del out, lse
 
 
+def ten_times():
+    """Each job at a usual size and at ten times that. Room that is not used should cost nothing."""
+
+    def both_passes(function, *shape, **options):
+        x = normal(*shape).requires_grad_()
+        return lambda: torch.autograd.grad(out := function(x, x, x, **options), x, out)
+
+    def packed(count, length):
+        offsets = torch.arange(count + 1, dtype=torch.int32, device="cuda") * length
+        packing = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": length, "max_seqlen_k": length}
+        return both_passes(pureflash.flash_attn_varlen_func, count * length, 8, 64, **packing)
+
+    def decode(batch=64, pool=16384, width=128):
+        q, cache = normal(batch, 1, 32, 128), normal(pool, 16, 8, 128)
+        table = torch.randint(16384, (batch, width), dtype=torch.int32, device="cuda")
+        pages = {"block_table": table, "cache_seqlens": table.new_full((batch,), 2048)}
+        return lambda: pureflash.flash_attn_with_kvcache(q, cache, cache, **pages)
+
+    padding = torch.ones(1, 1, 1, 512, dtype=torch.bool, device="cuda")
+    jobs = {
+        "the batch, with a mask": lambda n: both_passes(
+            pureflash.flash_attn_func, 64 * n, 512, 12, 64, attn_mask=padding
+        ),
+        "the length, under a window": lambda n: both_passes(
+            pureflash.flash_attn_func, 1, 16384 * n, 16, 128, window_size=(1023, 0)
+        ),
+        "packed sequences of 16": lambda n: packed(4096 * n, 16),
+        "packed sequences of 200": lambda n: packed(512 * n, 200),
+        "the decode batch": lambda n: decode(batch=64 * n),
+        "the pool of pages": lambda n: decode(pool=16384 * n),
+        "the block table's width": lambda n: decode(width=128 * n),
+    }
+
+    def cost(call):
+        call()
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+        start = time.perf_counter()
+        for _ in range(20):
+            call()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start, torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    for name, job in jobs.items():
+        growth = (large / usual for usual, large in zip(cost(job(1)), cost(job(10)), strict=True))
+        print("ten times {}: {:.1f}x the time, {:.1f}x the memory".format(name, *growth))
+
+
 def long_sequence():
     leaves = [normal(1, 131072, heads, 128).requires_grad_() for heads in (8, 8, 8)]
     for name, function in (("pureflash", pureflash.flash_attn_func), ("FA2", fa2)):
@@ -122,5 +170,5 @@ def error():
 
 
 if __name__ == "__main__":
-    for measure in (first_call, host_time, extra_memory, long_sequence, error):
+    for measure in (first_call, host_time, extra_memory, ten_times, long_sequence, error):
         measure()
