@@ -72,12 +72,13 @@ def describe(
 
     cu_q, cu_k, seqused, leftpad, table = (None,) * 5 if packing is None else _indices(packing, q, cached)
     batch = q.shape[0] if packing is None else packing.cu_seqlens_q.shape[0] - 1
+    maxima = (0, 0) if packing is None else (_hint(packing.maxima[0]), _hint(packing.maxima[1]))
     return Problem(
         q,
         k,
         v,
         None if s_aux is None else sinks(s_aux, q),
-        None if attn_mask is None else _mask(attn_mask, q, k, batch),
+        None if attn_mask is None else _mask(attn_mask, q, k, batch, maxima),
         None if alibi_slopes is None else _slopes(alibi_slopes, q, batch),
         None,
         cu_q,
@@ -92,7 +93,7 @@ def describe(
         min(count("attention_chunk", chunk), MAX_ROWS) if chunk else 0,
         softcap,
         dropout_p,
-        *((0, 0) if packing is None else (_hint(packing.maxima[0]), _hint(packing.maxima[1]))),
+        *maxima,
         bool(deterministic),
         bool(anchored),
         forced.backend,
@@ -327,13 +328,17 @@ def _slopes(slopes: Tensor, q: Tensor, batch: int) -> Tensor:
     return slopes.detach().expand(batch, heads)
 
 
-def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int) -> Tensor:
+def _mask(mask: Tensor, q: Tensor, k: Tensor, batch: int, maxima: tuple[int, int]) -> Tensor:
     tensor("attn_mask", mask, (torch.bool, *FLOATS), q.device)
     # The lengths of packed sequences are on the device.
     full = (batch, q.shape[-2], q.shape[1], k.shape[1]) if q.dim() == 4 else (batch, q.shape[-2])
     if not _broadcasts(mask, full, 4):
         wanted = full if q.dim() == 4 else f"({batch}, {q.shape[-2]}, max_seqlen_q, max_seqlen_k)"
         raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must broadcast to {wanted}")
-    if q.dim() == 3 and 0 in mask.shape[-2:] and q.numel() and k.numel():  # a kernel would have no cell to clamp to
+    whole = mask.view((*(1,) * (4 - mask.dim()), *mask.shape))
+    no_rows, no_keys = whole.shape[2] == 0, whole.shape[3] == 0
+    if q.dim() == 4 or not (no_rows or no_keys):
+        return whole
+    if (no_rows and maxima[0]) or (no_keys and maxima[1]):
         raise InputError(f"attn_mask has shape {tuple(mask.shape)}; it must cover the longest sequence")
-    return mask.view((*(1,) * (4 - mask.dim()), *mask.shape))
+    return torch.nn.functional.pad(whole, (0, int(no_keys), 0, int(no_rows)))  # the backends need a cell to clamp to

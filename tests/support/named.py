@@ -79,6 +79,7 @@ NAMED = {
     "keys that no query sees": packed(((0, 250), (120, 170), (80, 90), (0, 290)), key_heads=1, dim=256),
     "ragged, wide and altered": packed(dim=256, causal=True, softcap=8.0, alibi="heads", sinks=True, spare_rows=70),
     "ragged decoding": packed(((1, 700), (0, 9), (3, 0), (2, 130)), causal=True, spare_rows=5, alibi="batch"),
+    "no keys under a mask": packed(((15, 0), (0, 0)), mask="additive", spare_rows=3),
     "paged decoding": packed(((1, 700), (1, 64), (4, 2)), page=16, causal=True, sinks=True),
     "ragged chunks": packed(chunk=25, causal=True),
     "seqused": packed(unused_keys=70, causal=True),
