@@ -150,6 +150,8 @@ def _candidates(problem: Problem, upstream: Upstream | None) -> Ranking:
             return ranking | {"hopper": "a few queries read many keys, and the triton backend has the decode kernel"}
         if problem.is_short:
             return ranking | {"hopper": "it would pad many short sequences to whole tiles"}
+        if upstream is not None and problem.has_few_queries:
+            return ranking | {"hopper": "it would pad a few queries to a whole block for each tile of keys"}
         is_bias = problem.mask is not None and problem.mask.dtype != torch.bool and varies(problem.mask)[2]
         if is_bias and (upstream is None or problem.q.shape[-1] <= 64):
             return ranking | {"hopper": "the triton backend reads an additive mask of many rows faster"}

@@ -132,6 +132,13 @@ class Problem(NamedTuple):
         return unpaged and even and is_short(self.mean_length, self.batch(), self.q.shape[-2], widest)
 
     @property
+    def has_few_queries(self) -> bool:
+        """Whether many 16-bit heads each have keys of their own and one small tile of queries, as in pooling."""
+        heads, widest = self.q.shape[-2], max(self.q.shape[-1], self.v.shape[-1])
+        plain = self.cu_seqlens_q is None and heads == self.k.shape[-2] and self.q.element_size() == 2
+        return plain and is_short(self.q.shape[1], self.batch(), heads, widest)
+
+    @property
     def is_wide_prefix(self) -> bool:
         """Whether so many queries share a prefix that the time goes into arithmetic."""
         return self.cache is not None and self.cache.is_prefix and self.rows_per_key_head > NARROW_PREFIX_ROWS

@@ -49,9 +49,12 @@ def test_random_case(on, case, dtype, seed):
         dense(49, 49, key_heads=4, dim=32, mask="additive", mask_axes="hqk"),
         dense(20, 20),
         packed(((5, 5), (0, 3), (40, 37), (1, 1))),
+        dense(1, 200, key_heads=4, dim=72),
+        dense(20, 300, key_heads=4, window=(90, 3), dropout=0.2, mask="additive", mask_axes="bk"),
+        dense(64, 129, key_heads=4, causal=True, alibi="heads"),
     ],
-    ids=["16", "32", "64", "grouped", "packed"],
+    ids=["16", "32", "64", "grouped", "packed", "pooling", "unseen keys", "full tile"],
 )
-def test_the_tiles_of_many_short_sequences(kernel_target, case):
+def test_the_tiles_of_many_short_sequences_and_of_few_queries(kernel_target, case):
     with mock.patch("pureflash.problem.MANY_SHORT", 1):
         check(case, kernel_target.backend, kernel_target.dtype, torch.device(kernel_target.device))

@@ -33,6 +33,7 @@ CALLS = [
     ("float32", dense(9, 9, dim=512)),
     ("float32", NAMED["everything"]),
     ("float16", dense(60, 60, batch=256, key_heads=4, mask="additive")),
+    ("bfloat16", dense(20, 99, batch=256, key_heads=4, dim=72)),
     ("bfloat16", CacheCase(dim=128, page=16, rotary=64, sinks=True)),
     ("float16", CacheCase(dim=256, queries=20, shuffled_rows=True, leftpad=True, softcap=9.0, alibi=True)),
     ("float32", CacheCase(dim=507)),

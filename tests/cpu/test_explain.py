@@ -50,6 +50,7 @@ def h100(monkeypatch):
         (WIDE, WIDE, {}, ["triton", "triton"], "up to 256, not 264"),
         (X[:, :1], LONG, {}, ["triton", "hopper"], "decode kernel"),
         (MANY, MANY, {}, ["triton", "triton"], "whole tiles"),
+        (MANY, MANY.repeat(1, 25, 1, 1), {}, ["hopper", "triton"], "a few queries"),
         (WIDE.float(), WIDE.float(), {}, ["torch", "torch"], "above head size 128"),
         (X, X, {"attn_mask": torch.ones(40, 40, dtype=torch.bool)}, ["hopper", "hopper"], "forward: hopper"),
         (X, X, {"attn_mask": torch.ones(40, 40)}, ["triton", "triton"], "additive mask"),

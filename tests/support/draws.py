@@ -148,6 +148,7 @@ def _case(family, draw):
         lengths = [(draw.randint(1, DECODING_ROWS // group), DECODING_KEYS + _length(draw, 4 * most))] * batch
     elif form == "dense":
         len_q, len_k = lengths[0]
+        len_k += draw.choice([0, 0, _length(draw, 200)]) if "short" in family else 0
         lengths = [(len_q, DECODING_KEYS - 1 if is_decoding(len_q, len_k, group, 1) else len_k)] * batch
     else:
         options |= {

@@ -32,6 +32,8 @@ def _trained() -> Iterator[Workload]:
     yield vit
     yield _call("vit_huge", 64, 257, 16, 80)
     yield _call("siglip", 16, 729, 16, 72)
+    yield replace(_call("siglip_pooling", 64, 729, 16, 72), queries=1)
+    yield replace(_call("qformer_cross", 128, 257, 12, 64), queries=32)
     yield _call("swin_windows", 1024, 49, 6, 32)
     yield _call("length_16", 4096, 16, 8, 64)
     yield _packed("length_16_packed", 4096, 8, 24, 8, 64)

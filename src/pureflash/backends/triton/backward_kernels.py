@@ -62,7 +62,7 @@ def _store_keys(x, sums, sequence, key_head, first_slot):
 
 @triton.jit
 def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dk, dv, dmask, C: tl.constexpr):
-    """Also writes delta, and adds up the mask's gradient. It is given dk and dv if a head's scores are one block."""
+    """Also writes delta, and adds up the mask's gradient. It is given dk and dv if a head has only this tile."""
     head, tile = blocks.place(call.heads, True)
     index, first_row = locate(tile, call.batch.cu_seqlens_q, call.batch.size, call.batch.rows_q, C.block_m)
     sequence = sequence_at(call.batch, index)
@@ -75,8 +75,8 @@ def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dk, dv, dmask
     q = blocks.load_queries(call.q, sequence, head, first_row, C.block_d, True, C)
     acc = tl.zeros([C.block_m, C.block_d], tl.float32)
     for EDGE in tl.static_range(0 if dk is None else 1, 2):
-        for n in range(blocks.count_blocks(seen, EDGE) if dk is None else 1):
-            first_key = (blocks.nth_block(seen, n, EDGE) if dk is None else first_row) * C.block_n
+        for n in range(blocks.count_blocks(seen, EDGE) if dk is None else tl.cdiv(sequence.len_k, C.block_n)):
+            first_key = (blocks.nth_block(seen, n, EDGE) if dk is None else n) * C.block_n
             keys = first_key + offsets
             k = blocks.load_keys(call.k, call.batch.pages, sequence, key_head, first_key, C.block_d, EDGE, C)
             v = blocks.load_keys(call.v, call.batch.pages, sequence, key_head, first_key, C.block_dv, EDGE, C)
@@ -97,8 +97,8 @@ def portable_dq(call, out, dout, lse_ptr, dlse_ptr, delta_ptr, dq, dk, dv, dmask
             acc = tl.dot(dscores, k, acc, input_precision=C.precision)
             if dk is not None:
                 survivors = dropped_out(weights, call.how.dropout, sequence, head, rows[:, None], keys).to(do.dtype)
-                _store_keys(dv, with_gain(tl.dot(tl.trans(survivors), do), call.how.dropout), sequence, head, 0)
-                _store_keys(dk, tl.dot(tl.trans(dscores), q) * call.how.scale, sequence, head, 0)
+                _store_keys(dv, with_gain(tl.dot(tl.trans(survivors), do), call.how.dropout), sequence, head, first_key)
+                _store_keys(dk, tl.dot(tl.trans(dscores), q) * call.how.scale, sequence, head, first_key)
     blocks.store(dq, sequence, head, sequence.start_q, first_row, sequence.len_q, acc * call.how.scale)
 
 

@@ -59,9 +59,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     operands = zip(problem[:3], call[:3], strict=True)
     dq, dk, dv = (x.new_empty((*x.shape[:-1], read.dim)) for x, read in operands)
 
-    # Short sequences are bound by memory, so where one block has all of a head's scores they are read only once.
-    dense = problem.cu_seqlens_q is None and call.heads == call.key_heads
-    at_once = dense and problem.is_short and problem.q.element_size() == 2
+    at_once = problem.has_few_queries  # they are bound by memory, so one kernel does all and reads the keys once
     extra = at_once, *(() if dmask is None else varies(dmask)[1:3])
     variant = variant_of(problem, sizes.dq, rows.dlse, dmask, extra=extra, fusion=False)
     programs = call.heads * count_tiles(call.batch, call.batch.rows_q, variant.block_m)

@@ -89,7 +89,10 @@ def choose(problem: Problem) -> Tiles:
         table = _HOPPER_MASKED if masked else _HOPPER
     else:
         table = _SMALL if masked else _MEDIUM
-    return table[_width(problem)]
+    sizes = table[_width(problem)]
+    if problem.has_few_queries:
+        return sizes._replace(dq=sizes.dq._replace(block_m=block_dim(problem.q.shape[1], 16), warps=4))
+    return sizes
 
 
 def precision(problem: Problem) -> str:
