@@ -85,6 +85,13 @@ def test_hopper_kernels_fit_in_registers(version, tuned):
         assert not record["idle_barriers"] and not record["unset"], record
 
 
+@pytest.mark.parametrize("version", [version for version in TRITONS if release(version) >= (3, 6)])
+def test_all_options_at_once_fit_beside_the_largest_tiles(version):
+    """The arguments reach the warps through shared memory."""
+    case = packed(dim=64, mask="additive", frozen_mask=True, alibi="batch", dropout=0.1)
+    assert "hopper_backward" in [r["kernel"] for r in compile_calls(version, [("hopper", "sm_90", "float16", case)])]
+
+
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 @pytest.mark.parametrize("version", TRITONS)
 def test_portable_kernels_fit(version, architecture, pytestconfig):

@@ -24,6 +24,7 @@ def _trained() -> Iterator[Workload]:
     yield bert
     yield replace(bert, name="bert_dropout", dropout=0.1)
     yield replace(bert, name="bert_padding_mask", mask="padding")
+    yield replace(bert, name="bert_mask_and_dropout", mask="padding", dropout=0.1)
     yield replace(bert, name="bert_float32", dtype=torch.float32)
     yield _call("bert_128", 128, 128, 12, 64)
     yield _packed("minilm_packed", 256, 16, 256, 12, 32)

@@ -68,7 +68,6 @@ def _consume(channels, between, slots, dk_desc, dv_desc, rows, shape, how, GROUP
         dk, dv, at = products.zeros(C.dim), products.zeros(C.dim_v), (channels, between, step, shape, how)
         terms = backward_steps.resident_terms(rows, task, key, shape, C) if C.flipped else ()
         ring.wait_full(channels.k, step)
-        ring.wait_full(channels.v, step)
         for n in tl.range(steps, disable_licm=True):
             edge = (n < clear_from) | (n >= clear_to)
             if C.flipped:
@@ -114,9 +113,10 @@ def _channels(q_desc, k_desc, v_desc, dout_desc, terms_desc, READERS: gl.constex
         dout = ring.make(ring.matrices(dout_desc, C.block_m, C.block_dv, 1), 1, 1, 2)
     else:
         dout = ring.beside(q, ring.matrices(dout_desc, C.block_m, C.block_dv, 2))
+    k = ring.make(ring.matrices(k_desc, C.block_n, C.block_d, 1), 1, 2, 2)
     return Channels(
-        ring.make(ring.matrices(k_desc, C.block_n, C.block_d, 1), 1, 1, 2),
-        ring.make(ring.matrices(v_desc, C.block_n, C.block_dv, 1), 1, 1, 2),
+        k,
+        ring.Ring(ring.matrices(v_desc, C.block_n, C.block_dv, 1), k.full, ring.barriers(1, 2)),
         q,
         dout,
         ring.beside(q, gl.allocate_shared_memory(gl.float32, [2, 2 * C.block_m], terms_desc.layout)),
@@ -172,8 +172,8 @@ def hopper_backward(
                 (_consume, (channels, between, slots, dk, dv, rows, shape, how, 1, C)),
                 (plan_tasks, (k_desc, v_desc, channels, shape, batch, plan, space, C)),
                 (feed_queries, (q_desc, dout_desc, terms_desc, channels, shape, C)),
-                (backward_sums.move_parts, ((sums_desc, dq), rows.counts_ptr, slots, channels, shape, 0, C)),
-                (backward_sums.move_parts, ((sums_desc, dq), rows.counts_ptr, slots, channels, shape, 1, C)),
+                (backward_sums.move_parts, (dq, rows.counts_ptr, slots, channels, shape, 0, C)),
+                (backward_sums.move_parts, (dq, rows.counts_ptr, slots, channels, shape, 1, C)),
             ],
             [4, 1, 1, 1, 1],
             [240, 24, 24, 24, 24],

@@ -27,21 +27,25 @@ LINES, LINE = gl.constexpr(BOX[0]), gl.constexpr(BOX[1])
 
 class Slots(NamedTuple):
     ring: ring.Ring  # of boxes of dq, two for each half. A slot counts as empty when it holds the sum so far, if any
-    halves: gl.shared_memory_descriptor  # the same memory, in float32
-    boxes: gl.shared_memory_descriptor
+    sums_desc: tma.tensor_descriptor
 
 
 @gluon.jit
 def make(sums_desc, dq_desc):
-    memory = ring.matrices(dq_desc, ROWS, 64, 8)
-    halves, boxes = viewed(memory, [4, 2 * LINES, LINE], sums_desc), viewed(memory, [8, LINES, LINE], sums_desc)
-    return Slots(ring.make(memory, 2, 2, 1), halves, boxes)
+    return Slots(ring.make(ring.matrices(dq_desc, ROWS, 64, 8), 2, 2, 1), sums_desc)
+
+
+@gluon.jit
+def _in_float32(slots, PIECES: gl.constexpr):
+    """Each warp makes its own view, since all that the warps are given takes shared memory, and little is left."""
+    return viewed(slots.ring.boxes, [PIECES, 8 * LINES // PIECES, LINE], slots.sums_desc)
 
 
 @gluon.jit
 def _write(dq, slots, use, finishes, fetched, scale, GROUP: gl.constexpr):
     ring.wait(slots.ring.empty, use)
-    half, cells = ring.entry(slots.halves, 2 * use + GROUP), fragments.by_thread(dq).reshape([dq.numel // LINE, LINE])
+    half = ring.entry(_in_float32(slots, 4), 2 * use + GROUP)
+    cells = fragments.by_thread(dq).reshape([dq.numel // LINE, LINE])
     if dq.shape[1] < 64:
         half = half.slice(0, LINES)
     if not finishes:
@@ -80,8 +84,8 @@ def _wait_for_tiles(counter, count):
 
 
 @gluon.jit
-def _move(descs, counts_ptr, slots, use, block, head, task, shape, PARITY: gl.constexpr, C: gl.constexpr):
-    sums_desc, dq_desc = descs
+def _move(dq_desc, counts_ptr, slots, use, block, head, task, shape, PARITY: gl.constexpr, C: gl.constexpr):
+    sums_desc, boxes = slots.sums_desc, _in_float32(slots, 8)
     row, place = block * C.block_m, place_of(block, head, task, shape)
     rank = task.key // C.block_n - span(transposed(key_band(task)), row, row + C.block_m, C.block_n).first
     BOXES: gl.constexpr = 3 if C.dim == 96 else 4
@@ -92,7 +96,7 @@ def _move(descs, counts_ptr, slots, use, block, head, task, shape, PARITY: gl.co
     if fetches:
         mbarrier.expect(empty, BOXES * sums_desc.block_type.nbytes)
         for i in gl.static_range(BOXES):
-            tma_load(sums_desc, [(4 * place + i) * LINES, 0], empty, slots.boxes.index(4 * PARITY + i))
+            tma_load(sums_desc, [(4 * place + i) * LINES, 0], empty, boxes.index(4 * PARITY + i))
     ring.wait_full(slots.ring, use)
     if last:
         for group in gl.static_range(2):
@@ -103,16 +107,16 @@ def _move(descs, counts_ptr, slots, use, block, head, task, shape, PARITY: gl.co
     else:
         for i in gl.static_range(BOXES):
             if rank == 0:
-                tma_store(sums_desc, [(4 * place + i) * LINES, 0], slots.boxes.index(4 * PARITY + i))
+                tma_store(sums_desc, [(4 * place + i) * LINES, 0], boxes.index(4 * PARITY + i))
             else:
-                tma_add(sums_desc, [(4 * place + i) * LINES, 0], slots.boxes.index(4 * PARITY + i))
+                tma_add(sums_desc, [(4 * place + i) * LINES, 0], boxes.index(4 * PARITY + i))
         _order("cp.async.bulk.wait_group 0;")  # until written, where `store_wait` is until read
         barrier()
         gl.atomic_add(counts_ptr + place, 1, sem="release")
 
 
 @gluon.jit
-def move_parts(descs, counts_ptr, slots, channels, shape, PARITY: gl.constexpr, C: gl.constexpr):
+def move_parts(dq_desc, counts_ptr, slots, channels, shape, PARITY: gl.constexpr, C: gl.constexpr):
     step, use = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(board.has_task(channels.board, step), disable_licm=True):
         task = task_at(channels, step)
@@ -120,6 +124,6 @@ def move_parts(descs, counts_ptr, slots, channels, shape, PARITY: gl.constexpr, 
         for n in tl.range((use ^ PARITY) & 1, steps, 2, disable_licm=True):
             task = task_at(channels, step)
             block, head = nth_step(n, task, shape)
-            _move(descs, counts_ptr, slots, use + n, block, head, task, shape, PARITY, C)
+            _move(dq_desc, counts_ptr, slots, use + n, block, head, task, shape, PARITY, C)
         use += steps
         step = board.done(channels.board, step)

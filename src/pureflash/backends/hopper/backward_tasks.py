@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 class Channels(NamedTuple):
     k: ring.Ring
-    v: ring.Ring
+    v: ring.Ring  # full together with k
     q: ring.Ring
     dout: ring.Ring  # beside q, unless flipped
     terms: ring.Ring  # lse and delta, beside q
