@@ -16,6 +16,7 @@ DECODING_ROWS, DECODING_KEYS = 64, 512
 NARROW_PREFIX_ROWS = 16  # up to so many for a key head, the decode kernel is fastest on a shared prefix too
 SHORT = 64  # rows of a sequence, on average
 MANY_SHORT = 1024  # heads of all sequences, from which kernels for short ones are worth compiling
+MANY_POOLED = 128  # heads with few queries, from which a program for each fills the GPU
 DROPOUT_BITS = 0b111001  # in which the positions differ that one thread has of a tensor core's result
 FP8, FP8_MAX = torch.float8_e4m3fn, 448.0
 
@@ -25,7 +26,11 @@ def is_decoding(len_q: int, len_k: int, heads: int, key_heads: int) -> bool:
 
 
 def is_short(length: int, sequences: int, heads: int, dim: int) -> bool:
-    return sequences * heads >= MANY_SHORT and dim <= 128 and length <= (SHORT if dim <= 64 else SHORT // 2)
+    return sequences * heads >= MANY_SHORT and _fits_a_small_tile(length, dim)
+
+
+def _fits_a_small_tile(length: int, dim: int) -> bool:
+    return dim <= 128 and length <= (SHORT if dim <= 64 else SHORT // 2)
 
 
 def varies(x: Tensor) -> tuple[bool, ...]:
@@ -136,7 +141,7 @@ class Problem(NamedTuple):
         """Whether many 16-bit heads each have keys of their own and one small tile of queries, as in pooling."""
         heads, widest = self.q.shape[-2], max(self.q.shape[-1], self.v.shape[-1])
         plain = self.cu_seqlens_q is None and heads == self.k.shape[-2] and self.q.element_size() == 2
-        return plain and is_short(self.q.shape[1], self.batch(), heads, widest)
+        return plain and self.batch() * heads >= MANY_POOLED and _fits_a_small_tile(self.q.shape[1], widest)
 
     @property
     def is_wide_prefix(self) -> bool:

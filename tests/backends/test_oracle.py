@@ -56,5 +56,5 @@ def test_random_case(on, case, dtype, seed):
     ids=["16", "32", "64", "grouped", "packed", "pooling", "unseen keys", "full tile"],
 )
 def test_the_tiles_of_many_short_sequences_and_of_few_queries(kernel_target, case):
-    with mock.patch("pureflash.problem.MANY_SHORT", 1):
+    with mock.patch.multiple("pureflash.problem", MANY_SHORT=1, MANY_POOLED=1):
         check(case, kernel_target.backend, kernel_target.dtype, torch.device(kernel_target.device))

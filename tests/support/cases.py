@@ -184,8 +184,11 @@ class Inputs:
         found = torch.autograd.grad((out, lse)[: len(upstream)], [*self.leaves.values()], upstream, retain_graph=True)
         return {f"d{name}": x for name, x in zip(self.leaves, found, strict=True)}
 
-    def expected(self, dtype, keep, backward):
-        """The oracle's out, lse and gradients in `dtype`, laid out as the call's."""
+    def expected(self, dtype, keep, backward, rounded=False):
+        """The oracle's out, lse and gradients in `dtype`, laid out as the call's.
+
+        If `rounded`, dout·out is taken from the output in the inputs' type, which is all that a backward op is given.
+        """
         case = self.case
         q, k, v = (
             [x.to(dtype, copy=True).requires_grad_(backward) for x in parts] for parts in (self.q, self.k, self.v)
@@ -209,6 +212,9 @@ class Inputs:
             loss = loss + (out.double() * self.dout[b]).sum()
             if case.lse_gradient:
                 loss = loss + (lse.double().nan_to_num(0, 0, 0) * self.dlse[b]).sum()
+            if rounded:
+                shift = ((out - out.to(self.q[b].dtype)).detach() * self.dout[b]).sum(-1).T
+                loss = loss + (lse.nan_to_num(0, 0, 0) * shift).sum()
             outs.append(out.detach())
             lses.append(lse.detach())
         no_key = -torch.inf if self.sinks is None else self.sinks.to(dtype)[:, None]
@@ -236,7 +242,7 @@ def check(case, backend, dtype, device, seed=0):
     oracle.assert_small(*errors(case, backend, dtype, device, seed))
 
 
-def errors(case, backend, dtype, device, seed):
+def errors(case, backend, dtype, device, seed, rounded=False):
     inputs, backward = Inputs(case, dtype, device, seed), case.has_backward(backend)
     with forcing(backend):
         problem = inputs.problem()
@@ -251,7 +257,7 @@ def errors(case, backend, dtype, device, seed):
     keep = None
     if case.dropout:
         keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *ops.flat(problem)).detach().signbit()
-    exact, plain = inputs.expected(torch.float64, keep, backward), inputs.expected(dtype, keep, backward)
+    exact, plain = inputs.expected(torch.float64, keep, backward, rounded), inputs.expected(dtype, keep, backward)
     if lse.dtype != dtype:  # the LSE is float32 whatever the inputs are, and is held to that
         plain["lse"] = inputs.expected(lse.dtype, keep, False)["lse"]
     return [

@@ -43,18 +43,20 @@ def poisoning():
 
 
 def check(case, backend, dtype, seed=0):
-    """The oracle's rule, with two allowances for results that it cannot judge."""
+    """The oracle's rule, with allowances for results that it cannot judge."""
 
-    def measure(seed):
+    def measure(seed, rounded=False):
         if isinstance(case, CacheCase):
             return cache_cases.errors(CacheInputs(case, dtype, DEVICE, seed), backend, dtype, DEVICE)
-        return cases.errors(case, backend, dtype, DEVICE, seed)
+        return cases.errors(case, backend, dtype, DEVICE, seed, rounded)
 
     errors = {error.name: error for error in measure(seed)}
     for name in errors.keys() & {"dq", "dk", "dmask"}:
         # Where each row sees one key, the terms cancel. Ours take the rounded output, and so leave its rounding.
         if errors[name].largest < 1e-12:
             errors[name] = errors[name]._replace(floor=4 * torch.finfo(dtype).eps * errors["dv"].largest + 1e-5)
+        elif not errors[name].is_small:  # it may be so in just one sequence. The bound stays, round the shifted result
+            errors[name] = next(e for e in measure(seed, True) if e.name == name)._replace(plain=errors[name].plain)
     # The worst of a few roundings may be small by luck, so plain PyTorch's is then taken over more tensors.
     for other in range(1000, 1016):
         doubtful = [e for e in errors.values() if not e.is_small and (e.name == "dsinks" or _is_tiny(case))]

@@ -27,6 +27,7 @@ def _trained() -> Iterator[Workload]:
     yield replace(bert, name="bert_mask_and_dropout", mask="padding", dropout=0.1)
     yield replace(bert, name="bert_float32", dtype=torch.float32)
     yield _call("bert_128", 128, 128, 12, 64)
+    yield _call("bert_single", 1, 128, 12, 64)
     yield _packed("minilm_packed", 256, 16, 256, 12, 32)
     yield replace(bert, name="t5_bias", mask="bias")
     yield replace(_call("gpt2_dropout", 16, 1024, 12, 64), causal=True, dropout=0.1)
