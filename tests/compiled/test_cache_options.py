@@ -13,4 +13,5 @@ def test_they_fit(version):
         ("sm_80", CacheCase((200, 130), page=16, prefix=128)),
     ]
     records = compile_calls(version, [("triton", architecture, "bfloat16", case) for architecture, case in calls])
-    assert {r["kernel"] for r in records} == {f"portable_{name}" for name in ("decode", "append", "forward", "share")}
+    kernels = {record["kernel"].removeprefix("portable_") for record in records}
+    assert kernels == {"decode", "merge", "append", "forward", "share"}
