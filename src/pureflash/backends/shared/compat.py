@@ -11,7 +11,7 @@ RELEASE = triton_release()
 CAN_STOP_HOISTING = tl.constexpr(RELEASE >= (3, 5))  # by `disable_licm`
 CAN_SPLIT_FLOAT32 = RELEASE >= (3, 6)  # for a product, into three bfloat16 numbers
 # The option with which each release's ptxas fits three warpgroups in their registers.
-FRUGAL = f"--register-usage-level={8 if RELEASE == (3, 8) else 3}"
+FRUGAL = f"--register-usage-level={5 if RELEASE == (3, 8) else 3}"
 
 
 @triton.jit
