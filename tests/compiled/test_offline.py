@@ -60,6 +60,9 @@ def release(version):
     return tuple(int(part) for part in version.split(".")[:2])
 
 
+HOPPER_TRITONS = [version for version in TRITONS if release(version) >= (3, 6)]
+
+
 def compile_calls(version, calls):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [TRITONS[version], *sys.path]))
@@ -74,7 +77,7 @@ def compile_calls(version, calls):
     return records
 
 
-@pytest.mark.parametrize("version", [version for version in TRITONS if release(version) >= (3, 6)])
+@pytest.mark.parametrize("version", HOPPER_TRITONS)
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "options"])
 def test_hopper_kernels_fit_in_registers(version, tuned):
     """The tuned forward variants spill nothing. Elsewhere ptxas may keep a few words on the stack."""
@@ -85,7 +88,7 @@ def test_hopper_kernels_fit_in_registers(version, tuned):
         assert not record["idle_barriers"] and not record["unset"], record
 
 
-@pytest.mark.parametrize("version", [version for version in TRITONS if release(version) >= (3, 6)])
+@pytest.mark.parametrize("version", HOPPER_TRITONS)
 def test_all_options_at_once_fit_beside_the_largest_tiles(version):
     """The arguments reach the warps through shared memory."""
     case = packed(dim=64, mask="additive", frozen_mask=True, alibi="batch", dropout=0.1)
