@@ -242,7 +242,8 @@ def check(case, backend, dtype, device, seed=0):
     oracle.assert_small(*errors(case, backend, dtype, device, seed))
 
 
-def errors(case, backend, dtype, device, seed, rounded=False):
+def errors(case, backend, dtype, device, seed, rejudge=lambda error: False):
+    """Results for which `rejudge` is true are measured from the `rounded` oracle instead, and keep their bound."""
     inputs, backward = Inputs(case, dtype, device, seed), case.has_backward(backend)
     with forcing(backend):
         problem = inputs.problem()
@@ -257,10 +258,16 @@ def errors(case, backend, dtype, device, seed, rounded=False):
     keep = None
     if case.dropout:
         keep = ~ops.probabilities_op(*(max(n, 2) for n in inputs.longest), *ops.flat(problem)).detach().signbit()
-    exact, plain = inputs.expected(torch.float64, keep, backward, rounded), inputs.expected(dtype, keep, backward)
+    exact, plain = inputs.expected(torch.float64, keep, backward), inputs.expected(dtype, keep, backward)
     if lse.dtype != dtype:  # the LSE is float32 whatever the inputs are, and is held to that
         plain["lse"] = inputs.expected(lse.dtype, keep, False)["lse"]
-    return [
-        oracle.error(name, x.detach(), exact[name], plain[name], 2 if name in ("out", "lse") else 3, dtype)
-        for name, x in ours.items()
-    ]
+
+    def error(name, exact):
+        factor = 2 if name in ("out", "lse") else 3
+        return oracle.error(name, ours[name].detach(), exact[name], plain[name], factor, dtype)
+
+    found = [error(name, exact) for name in ours]
+    if not any(map(rejudge, found)):
+        return found
+    shifted = inputs.expected(torch.float64, keep, backward, rounded=True)
+    return [e._replace(ours=error(e.name, shifted).ours) if rejudge(e) else e for e in found]

@@ -13,6 +13,7 @@ from . import cache_cases, cases, oracle
 from .cache_cases import CacheCase, CacheInputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CANCELLING, CANCELLED = {"dq", "dk", "dmask"}, 1e-12  # gradients whose terms may cancel, and what is then left
 
 
 @contextlib.contextmanager
@@ -45,18 +46,16 @@ def poisoning():
 def check(case, backend, dtype, seed=0):
     """The oracle's rule, with allowances for results that it cannot judge."""
 
-    def measure(seed, rounded=False):
+    def measure(seed):
         if isinstance(case, CacheCase):
             return cache_cases.errors(CacheInputs(case, dtype, DEVICE, seed), backend, dtype, DEVICE)
-        return cases.errors(case, backend, dtype, DEVICE, seed, rounded)
+        return cases.errors(case, backend, dtype, DEVICE, seed, _may_cancel_in_part)
 
     errors = {error.name: error for error in measure(seed)}
-    for name in errors.keys() & {"dq", "dk", "dmask"}:
+    for name in errors.keys() & CANCELLING:
         # Where each row sees one key, the terms cancel. Ours take the rounded output, and so leave its rounding.
-        if errors[name].largest < 1e-12:
+        if errors[name].largest < CANCELLED:
             errors[name] = errors[name]._replace(floor=4 * torch.finfo(dtype).eps * errors["dv"].largest + 1e-5)
-        elif not errors[name].is_small:  # it may be so in just one sequence. The bound stays, round the shifted result
-            errors[name] = next(e for e in measure(seed, True) if e.name == name)._replace(plain=errors[name].plain)
     # The worst of a few roundings may be small by luck, so plain PyTorch's is then taken over more tensors.
     for other in range(1000, 1016):
         doubtful = [e for e in errors.values() if not e.is_small and (e.name == "dsinks" or _is_tiny(case))]
@@ -65,6 +64,11 @@ def check(case, backend, dtype, seed=0):
         more = {error.name: error.plain for error in measure(other)}
         errors |= {e.name: e._replace(plain=max(e.plain, more[e.name])) for e in doubtful}
     oracle.assert_small(*errors.values())
+
+
+def _may_cancel_in_part(error):
+    """Rows may see one key in just one of the sequences."""
+    return error.name in CANCELLING and error.largest >= CANCELLED and not error.is_small
 
 
 def _is_tiny(case):
