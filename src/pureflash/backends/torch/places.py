@@ -1,6 +1,7 @@
 """Where a piece lies in the call's tensors. What is read and written there is (sequences, heads, rows, n)."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -36,9 +37,10 @@ class Gathered(NamedTuple):
     rows: Tensor
     heads: slice
 
-    def read(self, x: Tensor) -> Tensor:
+    def read(self, x: Tensor, allocate: Callable[..., Tensor] = Tensor.new_empty) -> Tensor:
         rows, index = self._flat(indexable(x))
-        return rows.index_select(0, index).view(x.dtype).view(len(self.starts), -1, *rows.shape[1:]).transpose(1, 2)
+        copy = torch.index_select(rows, 0, index, out=allocate(rows, (len(index), *rows.shape[1:])))
+        return copy.view(x.dtype).view(len(self.starts), -1, *rows.shape[1:]).transpose(1, 2)
 
     def write(self, x: Tensor, values: Tensor) -> None:
         index = (self.starts + self.rows,) if x.dim() == 3 else (self.starts, self.rows)
