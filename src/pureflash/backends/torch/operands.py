@@ -24,8 +24,8 @@ class _Room(threading.local):
         if needed > MOST_KEPT_BYTES:
             return like.new_empty(shape)
         if needed > self.memory.nbytes():
-            self.memory = torch.UntypedStorage(1 << (needed - 1).bit_length(), device="cpu")
-        return like.new_empty(0).set_(self.memory, 0, shape)
+            self.memory = torch.UntypedStorage(max(1 << (needed - 1).bit_length(), 8), device="cpu")
+        return like.new_empty(0).set_(self.memory)[: math.prod(shape)].view(shape)
 
 
 _KEYS, _VALUES = _Room(), _Room()
