@@ -61,10 +61,19 @@ def test_users_contenders_are_rows_whatever_they_do(tmp_path):
         ("softmax", "512_h4"),
         ("training", ""),
         *(("models", only) for only in ("bert_dropout", "padding", "t5", "minilm", "sd15_cross", "speculative")),
+        ("models", "gpt2_dropout"),
     ],
 )
 def test_other_suites(suite, only):
     assert all(result.ok for result in bench.run(suite, device="cpu", quick=True, only=only))
+
+
+def test_dropout_without_its_gain_is_wrong():
+    def faint(q, k, v, dropout_p):
+        return pureflash.flash_attn_func(q, k, v, dropout_p) * (1 - dropout_p)
+
+    results = bench.run("models", contenders={"faint": faint}, device="cpu", quick=True, only="fwd_bert_dropout")
+    assert [(r.ok, r.error) for r in results] == [(True, None), (True, None), (False, None)]
 
 
 @pytest.mark.parametrize(

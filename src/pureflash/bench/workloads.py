@@ -155,8 +155,8 @@ def compare(results: list[Tensor], expected: list[Tensor], dropout: float = 0.0)
     for result, reference in pairs:
         if result.shape != reference.shape:
             raise ValueError(f"it returned shape {tuple(result.shape)}, not {tuple(reference.shape)}")
-    if dropout:
-        close = all(abs((a * b).sum() / (b * b).sum() - 1) < TOLERANCE for a, b in pairs)
+    if dropout:  # weighed by sign alone, or the few large numbers of a causal call's first rows would decide
+        close = all(abs((a * b.sign()).sum() / b.abs().sum() - 1) < TOLERANCE for a, b in pairs)
     else:
         close = all(torch.allclose(a, b, rtol=TOLERANCE, atol=TOLERANCE) for a, b in pairs)
     return close, max((a - b).abs().max().item() for a, b in pairs)
