@@ -32,6 +32,23 @@ def boolean_comparisons():
         InterpreterBuilder.binary_op = binary_op
 
 
+@pytest.fixture(scope="session", autouse=True)
+def cheap_helper_calls():
+    """The interpreter patches the language for each launch, and spends half its time doing so again for each helper."""
+    if HAS_TRITON and not HAS_GPU:
+        from triton.runtime.interpreter import InterpretedFunction
+
+        original, patched = InterpretedFunction.__call__, set()
+
+        def call(function, *arguments, **keywords):
+            if function in patched:
+                return function.rewrite()(*arguments, **keywords)
+            patched.add(function)
+            return original(function, *arguments, **keywords)
+
+        InterpretedFunction.__call__ = call
+
+
 class Target(NamedTuple):
     backend: str
     device: str
