@@ -1,7 +1,7 @@
 """The kernels compile for GPUs that are not here, and fit in them.
 
 A pairwise sample of Triton, architecture and call runs by default, and `--full-matrix` runs all. Besides the installed
-Triton, each folder in `.tritons/` is tried (see docs/contributing.md).
+Triton, each one in `.venv-older/tritons/` is tried, with that environment's Python (see docs/contributing.md).
 """
 
 import dataclasses
@@ -9,7 +9,6 @@ import importlib.metadata
 import itertools
 import json
 import os
-import pathlib
 import shutil
 import subprocess
 import sys
@@ -18,9 +17,14 @@ import pytest
 from support.architectures import SHARED_MEMORY
 from support.cache_cases import CacheCase
 from support.named import NAMED, dense, packed
+from support.processes import ROOT
 
-FOLDERS = sorted((pathlib.Path(__file__).parents[2] / ".tritons").glob("*/triton"))
-TRITONS = {importlib.metadata.version("triton"): None} | {path.parent.name: str(path.parent) for path in FOLDERS}
+OLDER = ROOT / ".venv-older"
+# The Python that imports each release, and from where.
+TRITONS = {importlib.metadata.version("triton"): (sys.executable, sys.path)} | {
+    folder.name: (OLDER / "bin/python", [folder, ROOT / "src", ROOT / "tests"])
+    for folder in sorted(OLDER.glob("tritons/*"))
+}
 LINKER = shutil.which("/opt/rocm/llvm/bin/ld.lld") or shutil.which("ld.lld-19") or ""
 MASKED = {"mask": "additive", "alibi": "heads", "sinks": True, "lse_gradient": True}
 CALLS = [
@@ -64,11 +68,12 @@ HOPPER_TRITONS = [version for version in TRITONS if release(version) >= (3, 6)]
 
 
 def compile_calls(version, calls):
+    python, sites = TRITONS[version]
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [TRITONS[version], *sys.path]))
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sites))
     environment.setdefault("TRITON_HIP_LLD_PATH", LINKER)
     listing = json.dumps([(*rest, dataclasses.asdict(case)) for *rest, case in calls])
-    command = [sys.executable, "-m", "support.offline"]
+    command = [python, "-m", "support.offline"]
     done = subprocess.run(command, input=listing, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     records = [json.loads(line) for line in done.stdout.splitlines()]
