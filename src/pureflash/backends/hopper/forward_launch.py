@@ -44,6 +44,7 @@ class Variant:
     flat_keys: bool
     page: int
     scale_first: bool
+    cap_last: bool  # nothing is added after the softcap, so it serves as the softmax's scale
     anchored: bool
 
     def options(self) -> dict[str, Any]:
@@ -66,7 +67,15 @@ FORWARD = Kernel(hopper_forward, Variant.rewrite)
 
 @functools.cache
 def _variant(
-    dim: int, dim_v: int, packed: bool, flat_keys: bool, page: int, scale_first: bool, anchored: bool, *kinds: Any
+    dim: int,
+    dim_v: int,
+    packed: bool,
+    flat_keys: bool,
+    page: int,
+    scale_first: bool,
+    cap_last: bool,
+    anchored: bool,
+    *kinds: Any,
 ) -> Variant:
     """`kinds` tell apart calls whose arguments differ in type, or in which are absent."""
     block_d, block_dv = block_dim(dim, 64), block_dim(dim_v, 64)
@@ -79,7 +88,7 @@ def _variant(
     stages = min(room // (2 * block_n * (block_d + block_dv)), 4)
     registers = (232, 40) if overlap else (160, 32)  # all warpgroups together have 512 for a lane
     tiling = dim, dim_v, block_d, block_dv, block_n, groups, *registers, overlap, q_slots, stages
-    return Variant(*tiling, packed, flat_keys, page, scale_first, anchored)
+    return Variant(*tiling, packed, flat_keys, page, scale_first, cap_last, anchored)
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -109,7 +118,8 @@ class _Launcher:
         self.may_share = problem.cache is None or not problem.cache.num_splits  # sharing depends on the batch
         page = 0 if problem.block_table is None else problem.k.shape[1]
         altered = problem._replace(mask=self.how.mask.ptr).alters_scores
-        layout = q.dim() == 3, batch is not None, page, altered, problem.anchored
+        cap_last = problem.softcap > 0 and self.how.slopes.ptr is self.how.mask.ptr is None
+        layout = q.dim() == 3, batch is not None, page, altered, cap_last, problem.anchored
         optional = problem.sinks, *self.band, *(batch or ())
         dims = products.width(q.shape[-1]), products.width(self.dim_v)
         self.variant = _variant(*dims, *layout, q.dtype, *signature(problem), *(x is None for x in optional))

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ..shared import softmax
 from ..shared.dropout import dropped_out, with_gain
-from ..shared.scores import altered
+from ..shared.scores import altered, capped
 from . import fragments, mask_bits, products, ring, turns
 from .forward_tasks import band_of, part_at, task_at
 from .fragments import ROWS, as_rows
@@ -47,7 +47,9 @@ def _weigh(scores, top, total, at, block, group, EDGE: gl.constexpr, C: gl.const
     channels, step, shape, how = at
     task, part, key = task_at(channels, step), part_at(channels, step, group), block * C.block_n
     rows, keys = fragments.positions(scores, part.row, key)
-    if C.scale_first:
+    if C.cap_last:
+        scores = capped(scores, how, True)
+    elif C.scale_first:
         scores = altered(scores, how, task, part.head, rows, keys, True)[0]
     visible = fragments.in_band(scores, band_of(task, shape), part.row, key) if EDGE else -1
     if shape.bits is not None:
@@ -65,7 +67,12 @@ def _weigh(scores, top, total, at, block, group, EDGE: gl.constexpr, C: gl.const
 
 @gluon.jit
 def _scale(how, C: gl.constexpr):
-    return gl.to_tensor(1.0) if C.scale_first else how.scale
+    """What is left for the softmax to multiply by."""
+    if C.cap_last:
+        scale = how.softcap
+    else:
+        scale = gl.to_tensor(1.0) if C.scale_first else how.scale
+    return scale
 
 
 @gluon.jit

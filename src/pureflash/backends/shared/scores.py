@@ -93,16 +93,23 @@ def _tanh(x):
 
 
 @triton.jit
+def capped(products, how, PTX: tl.constexpr):
+    """The scores over the softcap."""
+    x = products * (how.scale / how.softcap)
+    if PTX:  # as in FlashAttention. Its error is at most an eighth of a rounding to bfloat16
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        tanh = _tanh(x)
+    return tanh
+
+
+@triton.jit
 def altered(products, how, sequence, head, rows, keys, PTX: tl.constexpr = False):
     """(the scores, the softcap's derivative). `rows` and `keys` count within the sequence and broadcast."""
     if how.softcap is None:
         scores, derivative = products * how.scale, 1.0
     else:
-        x = products * (how.scale / how.softcap)
-        if PTX:  # as in FlashAttention. Its error is at most an eighth of a rounding to bfloat16
-            tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)
-        else:
-            tanh = _tanh(x)
+        tanh = capped(products, how, PTX)
         scores, derivative = tanh * how.softcap, tl.fma(tanh, -tanh, 1.0)
     if how.slopes.ptr is not None:
         slope = tl.load(how.slopes.ptr + sequence.index * how.slopes.batch + head * how.slopes.head)
