@@ -84,6 +84,20 @@ def test_both_passes_over_many_tiles(case):
     check(case, "hopper", torch.bfloat16, "cuda")
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        dense(600, 600, batch=9, heads=24, key_heads=8, dim=128, window=(70, 0)),
+        dense(900, 500, batch=5, heads=32, key_heads=8, window=(100, 200), alibi="heads", deterministic=True),
+        dense(600, 700, batch=4, heads=16, key_heads=8, dim=256, window=(70, 0)),
+        packed([(n, n) for n in (2100, 8, 0, 1500, 700)], heads=16, key_heads=8, dim=128, window=(100, 0)),
+    ],
+    ids=["dense", "ordered", "wide", "ragged"],
+)
+def test_a_lap_for_each_head_under_a_narrow_window(case):
+    check(case, "hopper", torch.bfloat16, "cuda")
+
+
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_200_repeats_of_a_ragged_batch_have_the_same_bits(dim):
     lengths = [1500, 8, 700, 193, 64, 2100, 1, 400]

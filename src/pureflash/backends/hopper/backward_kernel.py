@@ -24,7 +24,7 @@ from ..shared.band import span
 from ..shared.compat import barrier, tma_store, viewed
 from ..shared.launch import Aligned
 from . import backward_steps, backward_sums, board, products, ring
-from .backward_tasks import Channels, feed_queries, key_band, own_key, plan_tasks, steps_to, task_at, uses
+from .backward_tasks import Channels, all_steps, feed_queries, key_band, own_key, plan_tasks, steps_to, task_at, uses
 from .boxes import corner
 from .fragments import ROWS
 
@@ -61,15 +61,17 @@ def _consume(channels, between, slots, dk_desc, dv_desc, rows, shape, how, GROUP
     step, use = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(board.has_task(channels.board, step), disable_licm=True):
         task = task_at(channels, step)
-        key, steps = own_key(task, GROUP, C), steps_to(task.first, task, shape)
+        key, lap, taken = own_key(task, GROUP, C), steps_to(task.first, task, shape), gl.to_tensor(0)
         seen = span(key_band(task), key, key + ROWS, C.block_m)
         clear_from, clear_to = steps_to(seen.clear_stop, task, shape), steps_to(seen.clear_first, task, shape)
         fetch_from, finish_from = steps_to(task.begins, task, shape), steps_to(task.ends, task, shape)
         dk, dv, at = products.zeros(C.dim), products.zeros(C.dim_v), (channels, between, step, shape, how)
         terms = backward_steps.resident_terms(rows, task, key, shape, C) if C.flipped else ()
         ring.wait_full(channels.k, step)
-        for n in tl.range(steps, disable_licm=True):
-            edge = (n < clear_from) | (n >= clear_to)
+        for n in tl.range(all_steps(task, shape), disable_licm=True):
+            earlier = taken > 0, taken > finish_from, taken > fetch_from
+            taken = gl.where(taken == lap, 0, taken) + 1  # steps of this lap
+            edge = (taken <= clear_from) | (taken > clear_to)
             if C.flipped:
                 dk = backward_steps.flipped(dk, terms, at, use, n, edge, GROUP, C)
             elif C.apart and GROUP == 0:
@@ -77,7 +79,6 @@ def _consume(channels, between, slots, dk_desc, dv_desc, rows, shape, how, GROUP
             elif C.apart:
                 dk = backward_steps.for_dk(dk, at, use, C)
             else:
-                earlier = n > 0, n > finish_from, n > fetch_from
                 dk, dv = backward_steps.whole(dk, dv, at, slots, use, n, edge, earlier, GROUP, C)
             use += 1
 
@@ -97,7 +98,7 @@ def _consume(channels, between, slots, dk_desc, dv_desc, rows, shape, how, GROUP
         if not C.flipped and not (C.apart and GROUP == 1):
             _send(dv, 1.0, dv_desc, channels.dout, number, where)
         if not (C.flipped or C.apart):
-            last = steps > 0, steps > finish_from, steps > fetch_from
+            last = taken > 0, taken > finish_from, taken > fetch_from
             backward_sums.hand_over(dq, slots, use - 1, last, how.scale, GROUP)
         if LENT == 2 and GROUP == 0:
             _let_go(channels.q, lent + 1)

@@ -76,7 +76,7 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     BEFORE.launch(q.device, blocks, (call, *rows, strided(dq), buffers), before)
 
     describe, group = boxes.flat if packed else described, call.heads // call.key_heads
-    parts = _parts(call, variant, q.device)
+    parts, abreast = _sharing(call, variant, q.device)
     dk, dv = (x.new_empty(*x.shape[:-2], call.key_heads * parts, x.shape[-1]) for x in (k, v))
     q_source, k_source, v_source, dout_source = map(describe, (q, k, v, dout))
     terms_source, left, right = _whole(terms), problem.window_left, problem.window_right
@@ -84,14 +84,13 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if variant.has_dq:
         (lines, line), count = backward_sums.BOX, blocks if batch.rows_k > variant.block_n else 1  # one tile needs none
         sums = _whole(terms.new_empty(count * 4 * lines, line)), describe(dq)
-    shape = Shape(
-        call.key_heads * parts, group // parts, parts, 1, left, right, row_tiles, int(problem.deterministic), bits
-    )
+    heads = call.key_heads * parts, group // parts, abreast, parts, 1
+    shape = Shape(*heads, left, right, row_tiles, int(problem.deterministic), bits)
     operands = q_source, k_source, v_source, dout_source, terms_source, describe(dk), describe(dv), *sums, buffers
     _launch(operands, shape, batch, how, variant)
 
     if not variant.has_dq:
-        shape = Shape(call.heads, 1, 1, group, right, left, row_tiles, 0, None)
+        shape = Shape(call.heads, 1, 1, 1, group, right, left, row_tiles, 0, None)
         batch = batch._replace(
             rows_q=batch.rows_k, rows_k=batch.rows_q, cu_seqlens_q=batch.cu_seqlens_k, cu_seqlens_k=batch.cu_seqlens_q
         )
@@ -106,15 +105,20 @@ def _whole(x: Tensor) -> Described:
     return x, x.data_ptr(), x.shape, x.stride()
 
 
-def _parts(call: Call, variant: Variant, device: torch.device) -> int:
-    """Among how many tiles the query heads of a key head are shared out."""
+def _sharing(call: Call, variant: Variant, device: torch.device) -> tuple[int, int]:
+    """(among how many tiles the query heads of a key head are shared out, how many of a tile's go abreast).
+
+    Under a sliding window the next tile reads a block later by a step for each head abreast, and by then it has left
+    L2. A lap for each head avoids that, but holds the short tiles at a sequence's end to the pace of the others.
+    """
     batch, group = call.batch, call.heads // call.key_heads
-    # Under a sliding window the next tile reads a block later by a step for each head, and by then it has left L2.
-    if 0 <= call.window_left < batch.rows_q // (max(batch.size, 1) if variant.packed else 1) // 2:
-        return group
+    length = batch.rows_q // (max(batch.size, 1) if variant.packed else 1)
     tiles = call.key_heads * count_tiles(batch, batch.rows_k, variant.block_n)
     enough = 2 * gpu(device).processors  # type: ignore[union-attr]
-    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
+    parts = next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
+    if 0 <= call.window_left < length // 2:
+        return parts if call.window_left < length // 8 else group, 1
+    return parts, group // parts
 
 
 def _launch(operands: tuple[Any, ...], shape: Shape, batch: Batch, how: Alterations, variant: Variant) -> None:

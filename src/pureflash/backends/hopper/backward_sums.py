@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ..shared.band import span, transposed
 from ..shared.compat import barrier, tma_add, tma_load, tma_store, viewed
 from . import board, fragments, ring
-from .backward_tasks import key_band, nth_step, place_of, steps_to, task_at
+from .backward_tasks import all_steps, key_band, nth_step, place_of, task_at
 from .boxes import corner
 from .fragments import ROWS
 
@@ -120,7 +120,7 @@ def move_parts(dq_desc, counts_ptr, slots, channels, shape, PARITY: gl.constexpr
     step, use = gl.to_tensor(0), gl.to_tensor(0)
     while tl.condition(board.has_task(channels.board, step), disable_licm=True):
         task = task_at(channels, step)
-        steps = steps_to(task.first, task, shape)
+        steps = all_steps(task, shape)
         for n in tl.range((use ^ PARITY) & 1, steps, 2, disable_licm=True):
             task = task_at(channels, step)
             block, head = nth_step(n, task, shape)

@@ -19,6 +19,7 @@ LEAD = gl.constexpr(2)  # steps before a task's end at which the feeder asks for
 class Shape(NamedTuple):
     key_heads: int  # of dk and dv
     heads_per_key: int
+    abreast: int  # of these heads in one lap over the blocks: all, or 1
     key_repeats: int  # heads of dk that read one of k
     query_repeats: int  # likewise for q, which is k when flipped
     window_left: int
@@ -73,14 +74,23 @@ def key_band(task):
 @gluon.jit
 def nth_step(n, task, shape):
     """(block, head). Blocks go downwards: then no tile outruns the one before it, under any window."""
-    earlier = (n.to(gl.uint32) // shape.heads_per_key.to(gl.uint32)).to(gl.int32)
-    return task.stop - 1 - earlier, (task.key_head - earlier) * shape.heads_per_key + n
+    by_head = shape.abreast == 1
+    inner = gl.where(by_head, task.stop - task.first, shape.abreast)
+    outer = (n.to(gl.uint32) // inner.to(gl.uint32)).to(gl.int32)
+    rest = n - outer * inner
+    earlier, head = gl.where(by_head, rest, outer), gl.where(by_head, outer, rest)
+    return task.stop - 1 - earlier, task.key_head * shape.heads_per_key + head
+
+
+@gluon.jit
+def all_steps(task, shape):
+    return (task.stop - task.first) * shape.heads_per_key
 
 
 @gluon.jit
 def steps_to(block, task, shape):
-    """How many steps take the blocks from `block` on."""
-    return (task.stop - block) * shape.heads_per_key
+    """How many steps of a lap over the blocks take those from `block` on."""
+    return (task.stop - block) * shape.abreast
 
 
 @gluon.jit
@@ -159,7 +169,7 @@ def feed_queries(q_desc, dout_desc, terms_desc, channels, shape, C: gl.constexpr
     step, use = gl.to_tensor(0), gl.to_tensor(0)
     while board.has_task(channels.board, step):
         task = task_at(channels, step)
-        steps = steps_to(task.first, task, shape)
+        steps = all_steps(task, shape)
         board.ask(channels.board, steps < LEAD)
         for n in range(steps):
             board.ask(channels.board, n == steps - LEAD)
