@@ -2,11 +2,9 @@
 
 Gluon gives each warpgroup its own. Three copies overflow the instruction cache, which slows short tiles, and they take
 longer to compile. So a kernel has the consumer once, as its first partition, and `stand_in` for the other warpgroups.
-`rewrite` then edits the PTX to send those into the first partition too, where Triton uses only a thread's number within
-its warpgroup.
+`rewrite` then edits the PTX to send those into the first partition too, numbered as its own threads are.
 
-Code that is shared like this must not use Triton's scratch memory: no scalar atomics with a result, and no reduction or
-change of layout across warps.
+Such code must not use Triton's scratch memory: no scalar atomic with a result, no reduction or new layout across warps.
 """
 
 import re
@@ -14,6 +12,8 @@ from collections.abc import Callable
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from ..devices import triton_release
 
 FIRST_BARRIER = 12  # Triton has those below 8, and `turns` the next
 # The reduction makes ptxas keep it in a uniform register.
@@ -41,7 +41,7 @@ def rewrite(ptx: str, groups: int, registers: int, other_registers: int) -> str:
         return f"setmaxnreg.inc.sync.aligned.u32 {registers}; {own_barrier}"
 
     edits: dict[str, str | Callable[[re.Match[str]], str]] = {
-        r"(shfl\.sync\.idx\.b32\s+(%r\d+), [^;]*;\s+setp\.lt\.u32\s+%p\d+, \2,) 4;": rf"\1 {4 * groups};",
+        **_entry(groups),
         r"(\.maxnreg \d+\s+\{)": r"\1 .reg .b32 own;",
         r"\bbar\.sync\s+0, 128;": "bar.sync own, 128;",
         r"setmaxnreg\.\w+\.sync\.aligned\.u32\s+(\d+);": budget,
@@ -51,3 +51,12 @@ def rewrite(ptx: str, groups: int, registers: int, other_registers: int) -> str:
         if not count:
             raise RuntimeError(f"its PTX has nothing like {pattern}")
     return ptx
+
+
+def _entry(groups: int) -> dict[str, str]:
+    """The edit that sends `groups` warpgroups into the first partition."""
+    if triton_release() == (3, 6):  # it wraps the thread's number itself, so only the branch has to let them in
+        return {r"(shfl\.sync\.idx\.b32\s+(%r\d+), [^;]*;\s+setp\.lt\.u32\s+%p\d+, \2,) 4;": rf"\1 {4 * groups};"}
+    # Later ones may give a scalar store to the program's first warp alone, so each warpgroup must pass for the first.
+    wrap = rf"{{ .reg .pred wraps; setp.lt.u32 wraps, \1, {128 * groups}; @wraps and.b32 \1, \1, 127; }}"
+    return {r"mov\.u32\s+(%r\d+), %tid\.x;": rf"\g<0> {wrap}"}
