@@ -19,6 +19,7 @@ from support.generation import (
     untied,
 )
 from support.models import DECODERS, DEVICE, ENCODERS, build, tokens
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
 
 import pureflash
 from pureflash import ops
@@ -97,6 +98,19 @@ def test_generate_batch(family, fast_decode):
     assert generated == one_by_one(eager, prompts)
     assert ran_fast == (fast_decode and (family == "qwen3" or "unsliding" in family))
     assert ours.config._attn_implementation == "pureflash2"
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs CUDA streams")
+def test_generate_batch_on_a_busy_gpu(monkeypatch):
+    ours, eager = map(untied, both("qwen3"))
+    prompts, set_up = [tokens(n).tolist() for n in (5, 41, 15)], ContinuousBatchingIOs.__init__
+
+    def set_up_late(*arguments, **keywords):
+        torch.cuda._sleep(10**8)
+        set_up(*arguments, **keywords)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "__init__", set_up_late)
+    assert [generate_batch(ours, prompts, False)[0] for _ in range(3)] == [one_by_one(eager, prompts)] * 3
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, "bert"])

@@ -4,8 +4,10 @@ import functools
 import inspect
 from typing import Any
 
+import torch
 import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, modeling_flash_attention_utils
+from transformers.generation.continuous_batching import continuous_api, input_outputs
 from transformers.integrations import flash_paged, hub_kernels
 
 from .. import flash_attn_interface
@@ -36,6 +38,8 @@ def register() -> None:
             "it is tested with 5.17 and 5.27"
         )
     _patch_loader()
+    if not _takes(input_outputs, "synchronize_device", "device"):
+        _patch_batching()
     AttentionInterface.register(NAME, transformers_attention.attention)
     AttentionMaskInterface.register(NAME, transformers_attention.mask)
     if not passes_caches:
@@ -66,3 +70,16 @@ def _patch_loader() -> None:
 
     setattr(hub_kernels, "load_and_register_attn_kernel", load_ours)  # noqa: B010
     setattr(PreTrainedModel, "_check_and_adjust_attn_implementation", keep_ours)  # noqa: B010
+
+
+def _patch_batching() -> None:
+    """transformers 5.17 fills its buffers on one stream, and uses them on others that do not wait for it."""
+    set_up = continuous_api.ContinuousBatchProcessor.__init__
+
+    @functools.wraps(set_up)
+    def set_up_and_wait(processor: Any, *args: Any, **kwargs: Any) -> None:
+        set_up(processor, *args, **kwargs)
+        if processor.model_device.type == "cuda":
+            torch.cuda.synchronize(processor.model_device)
+
+    setattr(continuous_api.ContinuousBatchProcessor, "__init__", set_up_and_wait)  # noqa: B010
