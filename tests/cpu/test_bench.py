@@ -5,7 +5,7 @@ import torch
 
 import pureflash
 from pureflash import bench, cli
-from pureflash.bench import suites
+from pureflash.bench import contenders, suites
 
 QUICK = ["bench", "--quick", "--device", "cpu"]
 
@@ -66,6 +66,14 @@ def test_users_contenders_are_rows_whatever_they_do(tmp_path):
 )
 def test_other_suites(suite, only):
     assert all(result.ok for result in bench.run(suite, device="cpu", quick=True, only=only))
+
+
+@pytest.mark.parametrize("name", ["bwd_vae", "fwd_bert_float32"])
+def test_cudnn_is_not_given_what_it_would_crash_on_or_misread(name):
+    gpu = torch.device("cuda")
+    (workload,) = (w for w in suites.WORKLOADS["models"](gpu, True) if w.name == name)
+    with pytest.raises(NotImplementedError, match="takes no float32"):
+        contenders.lineup(gpu, "models")["torch-cudnn"](workload, None)
 
 
 def test_dropout_without_its_gain_is_wrong():

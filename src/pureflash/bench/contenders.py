@@ -164,6 +164,11 @@ def _heads_first(op: Callable[..., Any]) -> Contender:
     def prepare(workload: Workload, inputs: Inputs) -> Timed:
         if workload.packed or workload.window >= 0:
             raise NotImplementedError("takes no packed sequences and no window")
+        # Its op checks neither: it misreads float32, and the backward pass can crash the process.
+        if op is aten._scaled_dot_product_cudnn_attention and (
+            workload.dtype == torch.float32 or (workload.backward and workload.dim > 256)
+        ):
+            raise NotImplementedError("takes no float32, and no backward pass above head size 256")
         if op is aten._scaled_dot_product_efficient_attention and workload.heads != workload.key_heads:
             raise NotImplementedError("takes no grouped heads")
         if op is aten._scaled_dot_product_efficient_attention and workload.dropout and workload.backward:
