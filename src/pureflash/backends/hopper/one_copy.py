@@ -54,9 +54,14 @@ def rewrite(ptx: str, groups: int, registers: int, other_registers: int) -> str:
 
 
 def _entry(groups: int) -> dict[str, str]:
-    """The edit that sends `groups` warpgroups into the first partition."""
-    if triton_release() == (3, 6):  # it wraps the thread's number itself, so only the branch has to let them in
-        return {r"(shfl\.sync\.idx\.b32\s+(%r\d+), [^;]*;\s+setp\.lt\.u32\s+%p\d+, \2,) 4;": rf"\1 {4 * groups};"}
-    # Later ones may give a scalar store to the program's first warp alone, so each warpgroup must pass for the first.
-    wrap = rf"{{ .reg .pred wraps; setp.lt.u32 wraps, \1, {128 * groups}; @wraps and.b32 \1, \1, 127; }}"
-    return {r"mov\.u32\s+(%r\d+), %tid\.x;": rf"\g<0> {wrap}"}
+    """The edit that sends `groups` warpgroups into the first partition.
+
+    From 3.7, Triton leaves a scalar store to the program's warp 0, so each warpgroup's warps must count from 0.
+    """
+    release = triton_release()
+    if release >= (3, 9):
+        wrap = rf"{{ .reg .pred wraps; setp.lt.u32 wraps, \1, {128 * groups}; @wraps and.b32 \1, \1, 127; }}"
+        return {r"mov\.u32\s+(%r\d+), %tid\.x;": rf"\g<0> {wrap}"}
+    # Under 3.8 a wrapped thread number would make ptxas spill, so here the branch is widened and the warp's is wrapped.
+    branch = r"(shfl\.sync\.idx\.b32\s+(%r\d+), (%r\d+), [^;]*;\s+setp\.lt\.u32\s+(%p\d+), \2,) 4;"
+    return {branch: rf"\1 {4 * groups};" + (r" @\4 and.b32 \3, \3, 3;" if release >= (3, 7) else "")}
