@@ -108,9 +108,10 @@ def test_very_negative_scores(target):
     torch.testing.assert_close(exact, v[0].double().mean(0).expand_as(exact))
 
 
-def test_huge_scores(target):
+@pytest.mark.parametrize("dim", [64, 128], ids=["exact scale", "rounding scale"])
+def test_huge_scores(target, dim):
     dtype = torch.float32 if target.interpreted else torch.bfloat16
-    x = torch.full((1, 1, 1, 64), 133120, dtype=dtype, device=target.device)
+    x = torch.full((1, 1, 1, dim), 133120, dtype=dtype, device=target.device)
     with pureflash.backend(target.backend):
         assert torch.equal(pureflash.flash_attn_func(x, x, x), x)
     _, dq, dk, dv = attend_with_gradients(target, x, x, x, torch.ones_like(x))

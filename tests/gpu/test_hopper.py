@@ -30,6 +30,7 @@ def forced():
         (2, 2000, 2000, 16, 128, (-1, 0)),  # tickets
         (2, 2000, 700, 16, 64, (-1, 0)),
         (3, 1300, 9000, 12, 128, (300, 70)),  # several sections of heads
+        (1, 2000, 2000, 38, 128, (-1, 0)),  # the first of them short of a head
     ],
 )
 def test_schedules(batch, len_q, len_k, heads, dim, window):
@@ -65,6 +66,7 @@ def test_schedules(batch, len_q, len_k, heads, dim, window):
         dense(2100, 2100, batch=1, heads=6, key_heads=1, dim=128),
         packed([(n, n + 9) for n in (900, 8, 0, 700, 193)], heads=16, key_heads=8, dim=192, dim_v=128, causal=True),
         packed([(n, n) for n in (900, 8, 0, 700, 193)], heads=16, key_heads=2, causal=True, chunk=300),
+        dense(1300, 1300, batch=1, heads=31, key_heads=31, causal=True),
     ],
     ids=[
         "dense",
@@ -78,6 +80,7 @@ def test_schedules(batch, len_q, len_k, heads, dim, window):
         "one key head",
         "192",
         "chunks",
+        "short section",
     ],
 )
 def test_both_passes_over_many_tiles(case):

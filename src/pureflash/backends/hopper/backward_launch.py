@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
@@ -34,6 +35,7 @@ class Variant:
     block_m: int
     block_n: int
     packed: bool
+    scale_first: bool  # or else the softmax folds the scale in
     apart: bool
     flipped: bool
 
@@ -52,12 +54,12 @@ class Variant:
 
 
 @functools.cache
-def _variant(dim: int, dim_v: int, packed: bool, flipped: bool, *kinds: Any) -> Variant:
+def _variant(dim: int, dim_v: int, packed: bool, scale_first: bool, flipped: bool, *kinds: Any) -> Variant:
     widest = max(dim, dim_v)
     dim = max(dim, 96) if widest > 64 else dim  # each warpgroup needs some channels of dq
     apart = widest > 128 and not flipped
     blocks = block_dim(dim, 64), block_dim(dim_v, 64), 128 if widest == 64 else 64, 64 if apart else 128
-    return Variant(dim, dim_v, *blocks, packed, apart, flipped)
+    return Variant(dim, dim_v, *blocks, packed, scale_first, apart, flipped)
 
 
 def backward(problem: Problem, upstream: Upstream) -> Gradients:
@@ -65,7 +67,8 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     unmasked, (how, bits) = problem._replace(mask=None), mask_bits.split(problem, True)
     call, packed = call_of(unmasked._replace(q=q, k=k, v=v)), problem.cu_seqlens_q is not None
     widths, kinds = (products.width(call.q.dim), products.width(call.v.dim)), (q.dtype, *signature(problem))
-    variant, batch = _variant(*widths, packed, False, *kinds), call.batch
+    scale_first = problem._replace(mask=how.mask.ptr).alters_scores or math.frexp(problem.scale)[0] != 0.5
+    variant, batch = _variant(*widths, packed, scale_first, False, *kinds), call.batch
     row_tiles = count_tiles(batch, batch.rows_q, variant.block_m)
     blocks = call.heads * row_tiles
 
@@ -84,18 +87,18 @@ def backward(problem: Problem, upstream: Upstream) -> Gradients:
     if variant.has_dq:
         (lines, line), count = backward_sums.BOX, blocks if batch.rows_k > variant.block_n else 1  # one tile needs none
         sums = _whole(terms.new_empty(count * 4 * lines, line)), describe(dq)
-    heads = call.key_heads * parts, group // parts, abreast, parts, 1
-    shape = Shape(*heads, left, right, row_tiles, int(problem.deterministic), bits)
+    shape = Shape(call.key_heads * parts, left, right, row_tiles, ordered=int(problem.deterministic), bits=bits)
+    shape = shape._replace(heads_per_key=group // parts, abreast=abreast, key_repeats=parts)
     operands = q_source, k_source, v_source, dout_source, terms_source, describe(dk), describe(dv), *sums, buffers
     _launch(operands, shape, batch, how, variant)
 
     if not variant.has_dq:
-        shape = Shape(call.heads, 1, 1, 1, group, right, left, row_tiles, 0, None)
+        shape = Shape(call.heads, right, left, row_tiles, query_repeats=group)
         batch = batch._replace(
             rows_q=batch.rows_k, rows_k=batch.rows_q, cu_seqlens_q=batch.cu_seqlens_k, cu_seqlens_k=batch.cu_seqlens_q
         )
         operands = k_source, q_source, dout_source, v_source, terms_source, describe(dq), dout_source, *sums, buffers
-        _launch(operands, shape, batch, how, _variant(*widths, packed, True, *kinds))
+        _launch(operands, shape, batch, how, _variant(*widths, packed, scale_first, True, *kinds))
     if parts > 1:
         dk, dv = (x.unflatten(-2, (-1, parts)).sum(-2, dtype=x.dtype) for x in (dk, dv))
     return portable.gradients(problem, upstream, (dq, dk, dv), None, rows)
@@ -125,15 +128,16 @@ def _launch(operands: tuple[Any, ...], shape: Shape, batch: Batch, how: Alterati
     q = operands[0][0]
     processors = gpu(q.device).processors  # type: ignore[union-attr]
     if variant.packed:
-        heads, tiles, head_bytes = shape.key_heads, count_tiles(batch, batch.rows_k, variant.block_n), 1
+        heads, tiles = shape.key_heads, count_tiles(batch, batch.rows_k, variant.block_n)
+        section = heads
     else:
         heads, tiles = shape.key_heads * batch.size, -(-batch.rows_k // variant.block_n)
-        head_elements = batch.rows_q * shape.heads_per_key * variant.block_d // shape.query_repeats
-        head_bytes = (8 if variant.has_dq else 4) * head_elements + 1
+        # Tiles that add up dq wait less for each other the further apart they start.
+        head_bytes = 8 * batch.rows_q * shape.heads_per_key * variant.block_d
+        section = schedule.heads_in_l2(head_bytes) if variant.has_dq else 1
         if max(shape.window_left, shape.window_right) >= 0:
-            # Long tiles end together only if enough short ones follow, so more heads run at a time than fit in L2.
-            head_bytes = min(head_bytes, schedule.L2_BYTES * tiles // (2 * processors) + 1)
-    workers, plan = schedule.plan(heads, tiles, 0, False, head_bytes, processors)
+            section = max(section, schedule.heads_for_balance(tiles, processors))
+    workers, plan = schedule.plan(heads, tiles, 0, False, section, processors)
     if variant.has_dq and heads * tiles > processors:  # no tile may wait for one whose program has not started
         plan = plan._replace(rounds=0)
     counter = q.new_empty(workspace.size(0, 0), dtype=torch.uint8)

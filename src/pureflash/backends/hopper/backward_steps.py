@@ -42,18 +42,32 @@ def _position(at, n, GROUP: gl.constexpr, C: gl.constexpr):
 
 
 @gluon.jit
-def _weights(scores, lse, at, n, edge, GROUP: gl.constexpr, C: gl.constexpr):
+def _in_band(at, n, GROUP: gl.constexpr, C: gl.constexpr):
+    task, _, key, row = _position(at, n, GROUP, C)
+    return fragments.in_band(fragments.zeros(C.block_m), key_band(task), key, row)
+
+
+@gluon.jit
+def _visible(at, n, edge, GROUP: gl.constexpr, C: gl.constexpr):
+    """For `_weights`. It is found before the products take the registers."""
+    return _in_band(at, n, GROUP, C) if edge else fragments.zeros(C.block_m).to(gl.int32) - 1
+
+
+@gluon.jit
+def _weights(scores, lse, visible, edge, at, n, GROUP: gl.constexpr, C: gl.constexpr):
     """(the probabilities, those times the softcap's derivative)."""
     task, head, key, row = _position(at, n, GROUP, C)
-    keys, queries = fragments.positions(scores, key, row)
-    scores, derivative = altered(scores, at[4], task, head, queries, keys, True)
-    weights = softmax.recomputed_by_ptx(scores, lse)
+    if C.scale_first:
+        keys, queries = fragments.positions(scores, key, row)
+        scores, derivative = altered(scores, at[4], task, head, queries, keys, True)
+        weights = softmax.recomputed_by_ptx(scores, 1.0, lse)
+    else:
+        weights, derivative = softmax.recomputed_by_ptx(scores, at[4].scale, lse), 1.0
     if at[3].bits is not None:
-        visible = mask_bits.load(at[3].bits, task.index, head, weights, key, row)
-        weights = fragments.masked(weights, visible & fragments.in_band(weights, key_band(task), key, row), 0.0)
-    elif edge:
-        task, _, key, row = _position(at, n, GROUP, C)
-        weights = fragments.masked(weights, fragments.in_band(weights, key_band(task), key, row), 0.0)
+        visible &= mask_bits.load(at[3].bits, task.index, head, weights, key, row)
+    # In `whole` a branch here makes ptxas spill, which costs more than masking every block. Dropout spills anyway.
+    if at[3].bits is not None or (not (C.apart or C.flipped) and at[4].dropout.rng_state_ptr is None) or edge:
+        weights = fragments.masked(weights, visible, 0.0)
     return weights, weights * derivative
 
 
@@ -83,21 +97,27 @@ def whole(dk, dv, at, slots, use, n, edge, earlier, GROUP: gl.constexpr, C: gl.c
     channels, between, step, _, how = at
     q_use = uses(use, step, C)[0]
     q, dout = ring.matrix(channels.q, q_use), ring.matrix(channels.dout, q_use)
+    visible = _visible(at, n, edge, GROUP, C)
     ring.wait_full(channels.q, q_use)
-    if C.block_m == ROWS:  # the tensor cores make a load slow, but more LSEs than these have no registers to wait in
+    if C.block_m == ROWS:  # the tensor cores make a load slow, but more terms than these have no registers to wait in
         lse = _term(channels, q_use, 0, C)
     scores_due = products.start_scores(_own_rows(channels.k, step, GROUP), q, C.dim)
     dweights_due = products.start_scores(_own_rows(channels.v, step, GROUP), dout, C.dim_v)
     scores = products.wait(scores_due, len(dv))
     if C.block_m > ROWS:
         lse = _term(channels, q_use, 0, C)
-    weights, slopes = _weights(scores, lse, at, n, edge, GROUP, C)
+    weights, slopes = _weights(scores, lse, visible, edge, at, n, GROUP, C)
+    if C.block_m == ROWS:
+        delta = _term(channels, q_use, 1, C)
     dweights = products.wait(dweights_due)
-    if how.dropout.rng_state_ptr is None:
-        dweights -= _term(channels, q_use, 1, C)
-    else:
+    if how.dropout.rng_state_ptr is not None:
         gains = _dropout_gains(weights, at, n, GROUP, C)
-        weights, dweights = weights * gains, gl.fma(dweights, gains, -_term(channels, q_use, 1, C))
+    if C.block_m > ROWS:
+        delta = _term(channels, q_use, 1, C)
+    if how.dropout.rng_state_ptr is None:
+        dweights -= delta
+    else:
+        weights, dweights = weights * gains, gl.fma(dweights, gains, -delta)
     dscores = (slopes * dweights).to(q.dtype)
 
     narrow_dscores, narrow_weights = products.operand(dscores, q, dk), products.operand(weights, dout, dv)
@@ -125,11 +145,11 @@ def _add(sums, weights, channel, use, WIDTH: gl.constexpr):
 @gluon.jit
 def for_dv(dv, at, use, n, edge, C: gl.constexpr):
     channels, between, step, _, _ = at
-    q_use = uses(use, step, C)[0]
+    q_use, visible = uses(use, step, C)[0], _visible(at, n, edge, 0, C)
     ring.wait_full(channels.q, q_use)
     lse = _term(channels, q_use, 0, C)
     scores = products.wait(products.start_scores(ring.matrix(channels.k, step), ring.matrix(channels.q, q_use), C.dim))
-    weights, slopes = _weights(scores, lse, at, n, edge, 0, C)
+    weights, slopes = _weights(scores, lse, visible, edge, at, n, 0, C)
     ring.wait_empty(between, use)
     ring.box(between, use).store(fragments.by_thread(slopes))
     ring.arrive(between, use)
@@ -154,11 +174,12 @@ def for_dk(dk, at, use, C: gl.constexpr):
 def flipped(dk, terms, at, use, n, edge, GROUP: gl.constexpr, C: gl.constexpr):
     channels, _, step, _, _ = at
     q_use, lse, delta = uses(use, step, C)[0], terms[0], terms[1]
+    visible = _visible(at, n, edge, GROUP, C)
     ring.wait_full(channels.dout, use)  # first, to give its one slot the most time to fill again
     dweights_due = products.start_scores(_own_rows(channels.v, step, GROUP), ring.matrix(channels.dout, use), C.dim_v)
     ring.wait_full(channels.q, q_use)
     scores_due = products.start_scores(_own_rows(channels.k, step, GROUP), ring.matrix(channels.q, q_use), C.dim)
     dweights = products.wait(dweights_due, len(dk))
     ring.release(channels.dout, use)
-    slopes = _weights(products.wait(scores_due), lse, at, n, edge, GROUP, C)[1]
+    slopes = _weights(products.wait(scores_due), lse, visible, edge, at, n, GROUP, C)[1]
     return _add(dk, slopes * (dweights - delta), channels.q, q_use, C.dim)

@@ -18,15 +18,15 @@ LEAD = gl.constexpr(2)  # steps before a task's end at which the feeder asks for
 
 class Shape(NamedTuple):
     key_heads: int  # of dk and dv
-    heads_per_key: int
-    abreast: int  # of these heads in one lap over the blocks: all, or 1
-    key_repeats: int  # heads of dk that read one of k
-    query_repeats: int  # likewise for q, which is k when flipped
     window_left: int
     window_right: int
     row_tiles: int  # of one head, in `Rows`
-    ordered: int
-    bits: Bits | None
+    heads_per_key: int = 1
+    abreast: int = 1  # of these heads in one lap over the blocks: all, or 1
+    key_repeats: int = 1  # heads of dk that read one of k
+    query_repeats: int = 1  # likewise for q, which is k when flipped
+    ordered: int = 0
+    bits: Bits | None = None
 
 
 class Channels(NamedTuple):

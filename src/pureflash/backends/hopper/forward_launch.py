@@ -157,17 +157,20 @@ class _Launcher:
         units, blocks = -(-len_q // 64) * (heads // key_heads), -(-len_k // variant.block_n)
         if variant.packed:
             height = schedule.best_height(key_heads, units, blocks, False, variant.groups, self.processors)
-            programs, plan = schedule.plan(heads, count_tiles(batch, len_q, 64 * height), 0, False, 1, self.processors)
+            tiles = count_tiles(batch, len_q, 64 * height)
+            programs, plan = schedule.plan(heads, tiles, 0, False, heads, self.processors)
             out = empty(out_shape[1:], out_strides[1:], self.dtype, self.gpu)
             lse, result = empty((heads, len_q), (len_q, 1), torch.float32, self.gpu), boxes.flat(out)
         else:
             slanted = 0 <= right < len_q - 1 and 8 * len_q > len_k
             even = not (variant.flat_keys or chunk or 0 <= left < len_k - 1 or slanted)
             height = schedule.best_height(size * key_heads, units, blocks, even, variant.groups, self.processors)
-            head_bytes = 2 * len_k * (dim + dim_v) + 1
             tiles, saving = -(-units // height), schedule.saving(units, height)
+            section = schedule.heads_in_l2(2 * len_k * (dim + dim_v))
+            if slanted:
+                section = min(schedule.heads_for_balance(tiles, self.processors), 2 * section, schedule.MOST_HEADS)
             blocks *= self.may_share
-            programs, plan = schedule.plan(size * key_heads, tiles, blocks, even, head_bytes, self.processors, saving)
+            programs, plan = schedule.plan(size * key_heads, tiles, blocks, even, section, self.processors, saving)
             out = empty(out_shape, out_strides, self.dtype, self.gpu)
             lse = empty((size, heads, len_q), (heads * len_q, len_q, 1), torch.float32, self.gpu)
             result = out, out.data_ptr(), out_shape, out_strides

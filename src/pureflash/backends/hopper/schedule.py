@@ -5,8 +5,9 @@ last two rounds (or of all, if there are fewer) are shared out evenly instead. A
 middle of a tile does that first, and leaves its state in the workspace; the one that ends the tile does so last, and
 merges those states. So a program only ever waits for earlier ones, which the GPU started no later.
 
-Tiles of unequal cost (causal, windowed, ragged) are taken by ticket, longest first, among as many heads at a time as
-keep what they share in L2.
+Tiles of unequal cost (causal, windowed, ragged) are taken by ticket, longest first, among a section of the heads at a
+time. A small section keeps what its tiles share in L2, and a large one has the short tiles with which programs end
+together. Only the last section needs those, so the first is the one that may be short of heads.
 """
 
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from .workspace import take_ticket
 STEP_CYCLES = (2000, 2650, 3500)
 HAND_OVER_BLOCKS = 2  # what leaving and merging a state costs
 MOST_PARTS = 12  # of one tile, since one program merges them all
+MOST_HEADS = 32  # of a section in the forward pass: short sequences gain no balance from more, and lose L2 hits
 L2_BYTES = 16 * 2**20  # of an H100's 50 MB, whose two halves each keep their own copy
 
 
@@ -32,6 +34,7 @@ class Schedule(NamedTuple):
     share: int  # blocks for each program after those rounds; 0 if the remaining tiles go by ticket
     bonus: int = 0  # more blocks for a program that was dealt one more of the heads' last tiles, which then come first
     rotation: int = 0  # of the programs with each round, so that none always gets the heads' last tiles
+    lack: int = 0  # heads that the first section is short of
 
 
 class Tile(NamedTuple):
@@ -46,7 +49,7 @@ class Tile(NamedTuple):
 
 
 def plan(
-    heads: int, tiles: int, blocks: int, even: bool, head_bytes: int, processors: int, saving: float = 0
+    heads: int, tiles: int, blocks: int, even: bool, section: int, processors: int, saving: float = 0
 ) -> tuple[int, Schedule]:
     """(programs, schedule). Tiles are shared out only if `blocks` is not 0.
 
@@ -67,8 +70,17 @@ def plan(
             return processors if dealt else -(-shared // share), schedule
     if even or count <= processors:
         return min(count, processors), Schedule(tiles, heads, 1, rounds + (rest > 0), 0, 0, 0, rotation)
-    sections = -(-heads // max(L2_BYTES // head_bytes, 1))
-    return processors, Schedule(tiles, heads, -(-heads // sections), 1, 0, 0)
+    section = -(-heads // -(-heads // section))  # as many sections, of more even sizes
+    return processors, Schedule(tiles, heads, section, 1, 0, 0, lack=-heads % section)
+
+
+def heads_in_l2(head_bytes: int) -> int:
+    return max(L2_BYTES // max(head_bytes, 1), 1)
+
+
+def heads_for_balance(tiles: int, processors: int) -> int:
+    """Under a causal mask: as many as have a short tile to follow each program's long one."""
+    return -(-2 * processors // max(tiles, 1))
 
 
 def saving(units: int, height: int) -> float:
@@ -115,8 +127,9 @@ def next_tile(step, schedule, workspace):
     elif dealt < count:
         tile = dealt + take_ticket(workspace, count - dealt + programs, step == schedule.rounds)
 
-    first_head = tile // (schedule.section * schedule.tiles) * schedule.section
-    section = gl.maximum(gl.minimum(schedule.section, schedule.heads - first_head), 1)
+    stop_head = ((tile // schedule.tiles + schedule.lack) // schedule.section + 1) * schedule.section - schedule.lack
+    first_head = gl.maximum(stop_head - schedule.section, 0)
+    section = stop_head - first_head
     place = tile - first_head * schedule.tiles
     head, number = first_head + place % section, place // section
     if schedule.bonus > 0:

@@ -90,8 +90,11 @@ def recomputed(scores, lse):
 
 
 @triton.jit
-def recomputed_by_ptx(scores, lse_in_units):
-    """The same, for the LSE over UNIT. Saturation takes the minimum's place, as exp(-UNIT) is 0."""
-    PTX: tl.constexpr = "fma.rn.sat.f32 $0, $1, 0fBB800000, $2;"  # -1 / UNIT
-    gap = tl.inline_asm_elementwise(PTX, "=f,f,f", [scores, lse_in_units], tl.float32, is_pure=True, pack=1)
+def recomputed_by_ptx(scores, scale, lse_in_units):
+    """The same, for the LSE over UNIT, and a scale still to apply that is a power of two, so that it rounds nothing.
+
+    Saturation takes the minimum's place, as exp(-UNIT) is 0.
+    """
+    operands = [scores, tl.cast(scale * (-1 / UNIT), tl.float32), lse_in_units]
+    gap = tl.inline_asm_elementwise("fma.rn.sat.f32 $0, $1, $2, $3;", "=f,f,f,f", operands, tl.float32, True, 1)
     return tl.exp2(gap * (-UNIT * LOG2_E))
