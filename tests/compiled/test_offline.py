@@ -84,9 +84,11 @@ def compile_calls(version, calls):
 
 @pytest.mark.parametrize("version", HOPPER_TRITONS)
 @pytest.mark.parametrize("tuned", [True, False], ids=["tuned", "options"])
-def test_hopper_kernels_fit_in_registers(version, tuned):
+def test_hopper_kernels_fit_in_registers(version, tuned, pytestconfig):
     """The tuned forward variants spill nothing. Elsewhere ptxas may keep a few words on the stack."""
-    calls = TUNED_HOPPER_CALLS if tuned else OTHER_HOPPER_CALLS
+    calls, turn = TUNED_HOPPER_CALLS if tuned else OTHER_HOPPER_CALLS, HOPPER_TRITONS.index(version)
+    if not pytestconfig.getoption("full_matrix"):  # both head sizes in one type, or this Triton's share of the options
+        calls = calls[turn % 2 * 2 :][:2] if tuned else calls[turn :: len(HOPPER_TRITONS)]
     for record in compile_calls(version, [("hopper", "sm_90", *call) for call in calls]):
         strict = tuned and record["kernel"] == "hopper_forward" and release(version) < (3, 9)
         assert not record["serialised"] and record["spilled"] <= (0 if strict else 128), record
