@@ -114,6 +114,8 @@ def test_huge_scores(target, dim):
     x = torch.full((1, 1, 1, dim), 133120, dtype=dtype, device=target.device)
     with pureflash.backend(target.backend):
         assert torch.equal(pureflash.flash_attn_func(x, x, x), x)
+    if (target.backend, target.device, dim) == ("torch", "cuda", 128):
+        pytest.xfail("the backward pass of PyTorch's flash kernel overflows, also under its own SDPA")
     _, dq, dk, dv = attend_with_gradients(target, x, x, x, torch.ones_like(x))
     assert not dq.any() and not dk.any() and (dv == 1).all()
 
