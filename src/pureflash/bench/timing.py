@@ -34,7 +34,17 @@ def eager_clock(call: Timed, device: torch.device) -> Clock:
 
 def device_clock(call: Timed, estimate: float, copies: int) -> Clock:
     """A short burst of calls, replayed from a CUDA graph. The current stream must not be the default one."""
-    calls = -(-min(max(round(BURST / estimate), 1), 20) // copies) * copies  # whole turns through the inputs
+
+    def burst(seconds: float) -> int:
+        return -(-min(max(round(BURST / seconds), 1), 20) // copies) * copies  # whole turns through the inputs
+
+    clock = _graph_clock(call, burst(estimate))
+    # The estimate holds the host's time. Where that is most of it, the graph ends before the next one is queued.
+    seconds = clock()
+    return clock if seconds * burst(estimate) > BURST / 4 else _graph_clock(call, burst(seconds))
+
+
+def _graph_clock(call: Timed, calls: int) -> Clock:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()
     try:
